@@ -1,5 +1,6 @@
 """Builds the extension. pyproject.toml holds everything else."""
 
+import itertools
 import json
 import os
 import platform
@@ -23,10 +24,31 @@ MODULE = CSRC / "bindings/module.cpp"
 FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
 FLAGS += ["-Wno-psabi"]
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
-# Each instruction set, with the kernels that are compiled for it.
-INSTRUCTION_SETS = {"baseline": "*.cpp"}
+# The processor's features that each instruction set needs beyond the one before, as macros.
+FEATURES: dict[str, list[str]] = {"baseline": []}
 if IS_X86:
-    INSTRUCTION_SETS |= {"avx2": "*.cpp", "avx512": "*.cpp", "avx512bf16": "packed/*.cpp"}
+    FEATURES["avx2"] = ["__AVX2__", "__FMA__"]
+    FEATURES["avx512"] = ["__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__"]
+    FEATURES["avx512bf16"] = ["__AVX512VBMI2__", "__AVX512BF16__"]
+# Only these kernels gain from the instruction set. It takes the others from the one before.
+PARTIAL_SETS = {"avx512bf16": "packed/*.cpp"}
+
+
+def switch(name: str) -> str:
+    if (value := os.environ.get(name, "")) not in ("", "0", "1"):
+        sys.exit(f"{name} must be 0 or 1, not {value!r}")
+    return value
+
+
+def instruction_sets() -> list[str]:
+    """All of them, or under TORCHCSR_NATIVE just the best that this processor runs."""
+    if switch("TORCHCSR_NATIVE") != "1" or not IS_X86:
+        return list(FEATURES)
+    compiler = shlex.split(cpp_extension.get_cxx_compiler())
+    macros = subprocess.check_output([*compiler, "-march=native", "-dM", "-E", "-xc++", os.devnull])
+    defined = set(macros.decode().split())
+    *lesser, best = itertools.takewhile(lambda name: defined >= {*FEATURES[name]}, FEATURES)
+    return [lesser[-1], best] if best in PARTIAL_SETS else [best]
 
 
 def files(pattern: str) -> list[str]:
@@ -55,9 +77,16 @@ def kernels_for_each_instruction_set() -> list[str]:
             f"#define TORCHCSR_TARGET_{name.upper()}\n{include(kernel)}",
         )
         for kernel in sorted(set(CSRC.glob("cpu/**/*.cpp")) - {COMPILED_ONCE})
-        for name, wanted in INSTRUCTION_SETS.items()
-        if kernel.match(wanted)
+        for name in INSTRUCTION_SETS
+        if kernel.match(PARTIAL_SETS.get(name, "*"))
     ]
+
+
+def choice_of_instruction_set() -> str:
+    """Writes the source that chooses among those, and tells it which have been left out."""
+    left_out = [name for name in FEATURES if name not in INSTRUCTION_SETS]
+    defines = "".join(f"#define TORCHCSR_WITHOUT_{name.upper()}\n" for name in left_out)
+    return generated(Path("build/instruction_set.cpp"), defines + include(COMPILED_ONCE))
 
 
 def all_bindings(backend: str) -> str:
@@ -69,10 +98,11 @@ def all_bindings(backend: str) -> str:
 def cpu_extension() -> Extension:
     extension: Extension = CppExtension(
         "torchcsr._C",
-        sources=[all_bindings("cpu"), str(MODULE), str(COMPILED_ONCE)],
+        sources=[all_bindings("cpu"), str(MODULE), choice_of_instruction_set()],
         depends=files("**/*.h") + files("**/*.cpp"),
         include_dirs=[str(CSRC.resolve())],
         extra_compile_args=FLAGS,
+        py_limited_api=True,
     )
     extension.libraries = ["torch_cpu"]  # Where the stable ABI lives.
     return extension
@@ -93,10 +123,7 @@ def find_toolkit() -> Path | None:
 
 def why_no_cuda() -> str | None:
     """What stands in the way of the CUDA kernels. If nothing does, points torch at the toolkit."""
-    wish = os.environ.get("TORCHCSR_CUDA", "")
-    if wish not in ("", "0", "1"):
-        sys.exit(f"TORCHCSR_CUDA must be 0 or 1, not {wish!r}")
-    if wish == "0":
+    if switch("TORCHCSR_CUDA") == "0":
         return "TORCHCSR_CUDA was 0"
     if not torch.version.cuda:
         return f"PyTorch {torch.__version__} is not a CUDA build"
@@ -132,6 +159,7 @@ def cuda_extension() -> Extension:
             # Kernels fuse with std::fma. Left to choose, nvcc rounds two variants differently.
             "nvcc": ["-std=c++20", "-O3", "--fmad=false", "-Xcompiler=-fvisibility=hidden"],
         },
+        py_limited_api=True,
     )
     extension.libraries = ["torch_cpu", "torch_cuda", "cudart"]
     return extension
@@ -160,7 +188,11 @@ class Build(BuildExtension):
 
     def run(self) -> None:
         super().run()
-        record = Path(self.get_ext_fullpath("torchcsr._C")).with_name("_cuda.json")
+        libraries = [Path(self.get_ext_fullpath(each.name)) for each in self.extensions]
+        # Python would import what an earlier build left under another suffix in place of these.
+        for stale in set(libraries[0].parent.glob("_*.so")) - set(libraries):
+            stale.unlink()
+        record = libraries[0].with_name("_cuda.json")
         facts = {"torch": torch.__version__, "version": torch.version.cuda, "obstacle": OBSTACLE}
         if not OBSTACLE:
             facts["architectures"] = cuda_architectures()
@@ -172,6 +204,7 @@ if sys.platform == "win32":
 if torch.__version__ < "2.11.0.dev0":  # pip does not check this without build isolation.
     sys.exit(f"torchcsr needs torch 2.11 or newer, and this is torch {torch.__version__}")
 
+INSTRUCTION_SETS = instruction_sets()
 OBSTACLE = why_no_cuda()
 if OBSTACLE and os.environ.get("TORCHCSR_CUDA") == "1":
     sys.exit(f"TORCHCSR_CUDA is 1, but the CUDA kernels cannot be built: {OBSTACLE}")
@@ -181,4 +214,9 @@ if OBSTACLE and torch.version.cuda and os.environ.get("TORCHCSR_CUDA") != "0":
 setup(
     ext_modules=[cpu_extension()] if OBSTACLE else [cpu_extension(), cuda_extension()],
     cmdclass={"build_ext": Build},
+    options={
+        "bdist_wheel": {"py_limited_api": "cp310"},
+        # Tells the wheel with the CUDA kernels from the one without.
+        "egg_info": {"tag_build": os.environ.get("TORCHCSR_VERSION_SUFFIX", "")},
+    },
 )

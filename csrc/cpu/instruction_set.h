@@ -14,7 +14,8 @@ struct InstructionSet {
   const Kernels<Context>* kernels;
 };
 
-// The instruction sets that this processor runs, slowest first.
+// The instruction sets of this build that this processor runs, slowest first. If a build for one
+// machine has been moved to another there may be none, and nothing below may then be called.
 const std::vector<InstructionSet>& supported_instruction_sets();
 
 // The instruction set that calls use: the fastest, unless set_instruction_set has chosen another.

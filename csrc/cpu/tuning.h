@@ -14,12 +14,19 @@ namespace torchcsr::cpu {
 
 // ---- Caches ----
 
-// About a core's own second-level cache. An operand that fits is gathered without prefetching, and
-// scratch memory that is revisited is kept within it.
+// About a core's own second-level cache. Scratch memory that is revisited is kept within it.
 inline constexpr int64_t kCachedBytes = 512 << 10;
 
-// About a core's share of the last-level cache.
-inline constexpr double kSharedCacheBytes = 4 << 20;
+// The size of the last-level cache where the system does not say. support/cache_size.h reads it.
+inline constexpr int64_t kAssumedCacheBytes = 16 << 20;
+
+// Rows that are gathered from a range of more than this share of that cache often come from memory,
+// since other data and other programs have the rest.
+inline constexpr double kNearCacheShare = 0.2;
+
+// An output is streamed once it and the gathered operand exceed this share. A smaller one is better
+// left in the cache for the next op.
+inline constexpr double kStreamedCacheShare = 1.0 / 3;
 
 // ---- Threads ----
 
@@ -87,11 +94,13 @@ inline constexpr int kExpVectors = 4;
 
 // ---- Gathering dense rows ----
 
-// How many entries ahead a gathered row is prefetched. A fetch of kWideFetchBytes or more keeps the
-// loop busy for longer, so it looks less far.
-inline constexpr EntryCount kEntriesAhead = 16;
-inline constexpr EntryCount kWideEntriesAhead = 12;
-inline constexpr int kWideFetchBytes = 256;
+// How many entries ahead a gathered row is prefetched into the first-level cache, and one that may
+// come from memory into the second. The first level can wait for only a few lines at a time.
+inline constexpr EntryCount kNearEntriesAhead = 12;
+inline constexpr EntryCount kEntriesAhead = 32;
+
+// The entries by whose columns a span judges how widely it gathers.
+inline constexpr EntryCount kSampledEntries = 8;
 
 // The most that is prefetched of a row that is read whole. The hardware follows on from there.
 inline constexpr int kMaxPrefetchBytes = 512;
@@ -108,7 +117,7 @@ inline constexpr int kExtremumVectors = 4;
 inline constexpr int kSelectedSumVectors = 4;
 
 // A float32 row of up to this many vectors is one strip, since one pass over the entries beats two.
-// The other dtypes do not repay compiling the extra variants.
+// So is a bfloat16 row, in pairs of vectors. The other dtypes do not repay the extra variants.
 inline constexpr int kOnePassVectors = 13;
 
 // The vectors of a strip when one pass gives both gradients, or twice as many if the width allows.
@@ -138,12 +147,14 @@ inline constexpr int kDotsAtOnce = 4;
 
 // The largest tile. A packed strip of its columns' dense rows must fit the first-level cache, and
 // the sums of its panel the second.
-inline constexpr RowCount kMaxPanelRows = 2048;
+inline constexpr RowCount kMaxPanelRows = 1024;
 inline constexpr ColumnCount kMaxBlockColumns = 256;
 
-// The vectors of a packed strip in spmm, if they fit a cache line. sddmm's strips are twice as
-// wide, and a block of those must fit in 32 KiB.
+// The vectors of a packed strip in spmm. sddmm's are wider, since each ends with a sum across lanes
+// for every entry, but a block of them must fit in 32 KiB.
 inline constexpr int kPackedVectors = 2;
+inline constexpr int kPackedDotVectors = 4;
+inline constexpr int kMaxPackedBytes = (32 << 10) / kMaxBlockColumns;
 
 // A panel ends once each packed column serves kAmpleReuse entries, since a taller one would save
 // little. It makes do with kScantReuse once it has kCachedEntries, because its values and steps
@@ -167,7 +178,7 @@ inline constexpr double kLayoutCyclesPerRun = 40;
 inline constexpr int kCallsToRepayTiles = 8;
 
 // Narrower operands stay cached, and do not repay even the packing of the values.
-inline constexpr double kLeastTiledWidth = 3 * kFittedWidth;
+inline constexpr double kLeastTiledWidth = 4 * kFittedWidth;
 
 // The cycles, for each entry of the pattern, that may be lost on panels that would be faster
 // gathered. It is worth a little, because only a pattern that is all tiles can take column-major
@@ -198,8 +209,10 @@ inline constexpr int kAttentionStripVectors = 8;
 // less.
 inline constexpr int64_t kTermsPerPartialSum = 128;
 
-// The forward pass reads k and v in separate sweeps if k outgrows kSharedCacheBytes, provided that
-// the average key is used this often. A key that is used once gains nothing from staying cached.
+// The forward pass reads k and v in separate sweeps if k outgrows this share of the last-level
+// cache, provided that the average key is used this often. A key that is used once gains nothing
+// from staying cached.
+inline constexpr double kOneSweepCacheShare = 0.25;
 inline constexpr int kLeastKeyReuse = 2;
 
 // The entries, over all heads, that go through both passes of the backward together. Their scores'
@@ -271,6 +284,9 @@ inline constexpr int64_t kPackedBytesAhead = 2048;
 inline constexpr int64_t kMessageBlockBytes = 12 << 10;
 inline constexpr EntryCount kMaxMessageEntries = 64;
 
+// The vectors of a line that a pass takes at a time.
+inline constexpr int kMessageVectors = 4;
+
 // Narrow batch items, such as heads, go by together until they have this many channels.
 inline constexpr int64_t kMessageLine = 256;
 
@@ -302,17 +318,16 @@ inline constexpr int kBinCounters = 2048;
 // it has yet to find, so the loads of several entries go before their stores.
 inline constexpr int kCursorsAtOnce = 8;
 
-// Each further share of the entries needs cursors for every key, so it takes this many more
-// entries for the average key. That keeps scratch memory within O(nnz).
+// Each share of the entries needs cursors for every key. Two are always allowed, and a further one
+// takes this many more entries for the average key. That keeps scratch memory within O(nnz).
 inline constexpr int kEntriesPerKeyAndShare = 4;
 
-// Where the average key has fewer entries, two workers each count all the entries. That costs less
-// than passing the counts between their cores.
-inline constexpr int kRareKeyEntries = 8;
-
-// An output of up to this many entries is first written in order. Reused memory may be in another
-// core's cache, and moves from there far quicker in order than at random.
-inline constexpr EntryCount kWarmedEntries = 1 << 19;
+// The entries whose places are found together, so that those can be prefetched kPlacesAhead before
+// they are written. With up to kCachedKeys, the line that each key is filling stays cached anyway.
+inline constexpr EntryCount kSortedEntries = 2048;
+inline constexpr int kPlacesAhead = 32;
+inline constexpr int32_t kCachedKeys = kCachedBytes / 64;
+static_assert(kSortedEntries <= kMaxSpanEntries, "what they carry must fit a SpanBuffer");
 
 // diffsort has a bucket for each length below this, and compares the few rows that are longer.
 inline constexpr EntryCount kLongestCountedRow = 1 << 16;

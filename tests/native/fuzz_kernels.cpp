@@ -79,6 +79,7 @@ void fuzz(Input input) {
       .strided = input.ConsumeBool(),
       .special_every = input.PickValueInArray({0, 0, 0, 0, 1000, 100, 10, 1}),
   };
+  cpu::cache_bytes = input.ConsumeBool() ? 0 : cpu::kAssumedCacheBytes;
   const Dtype index_dtype = input.PickValueInArray({Dtype::Int32, Dtype::Int64});
   Arrays arrays{static_cast<int32_t>(input.size(kMaxColumns)), input.ConsumeBool(),
                 32 + input.size(kMaxRows), 256 + input.size(kMaxEntries)};

@@ -72,7 +72,7 @@ std::string describe(const Case& c) {
   return format_of(c.dtype).name + (", items " + to_string(c.items)) + ", width " +
          to_string(c.width) + ", tiling " + to_string(static_cast<int>(c.tiling)) + ", strided " +
          to_string(c.strided) + ", special every " + to_string(c.special_every) + ", threads " +
-         to_string(c.context.threads);
+         to_string(c.context.threads) + ", cache " + to_string(cpu::cache_bytes);
 }
 
 Numbers::Numbers(Dtype dtype, const std::vector<double>& values) : dtype_(dtype) {

@@ -11,6 +11,7 @@
 
 #include "common/kernels.h"
 #include "cpu/context.h"
+#include "cpu/support/cache_size.h"
 
 namespace torchcsr::test {
 
@@ -44,6 +45,21 @@ struct Case {
 
 std::string describe(const Case&);
 
+// Starts arrays on a cache line, as torch does. Only such an output can be streamed.
+template <class T>
+struct LineAllocator {
+  using value_type = T;
+  static constexpr std::align_val_t kLine{64};
+
+  LineAllocator() = default;
+  template <class Other>
+  LineAllocator(const LineAllocator<Other>&) {}
+
+  T* allocate(size_t count) { return static_cast<T*>(::operator new(count * sizeof(T), kLine)); }
+  void deallocate(T* data, size_t) { ::operator delete(data, kLine); }
+  bool operator==(const LineAllocator&) const = default;
+};
+
 // An array of any Dtype.
 class Numbers {
  public:
@@ -58,7 +74,7 @@ class Numbers {
  private:
   Dtype dtype_;
   int element_size_;
-  std::vector<std::byte> bytes_;
+  std::vector<std::byte, LineAllocator<std::byte>> bytes_;
 };
 
 inline Dtype accumulator_of(Dtype dtype) {

@@ -9,7 +9,7 @@ import torchcsr as tc
 from tests.support import reference
 from tests.support.accuracy import assert_equal, exact, value_and_gradients
 from tests.support.attention import assert_attention, attend, operands, random_mask
-from tests.support.backends import on_backends, tiling
+from tests.support.backends import cache_of, on_backends, tiling
 from tests.support.cases import each, each_float, each_layout, each_structure
 from tests.support.operands import FLOATS, randn
 from tests.support.patterns import (
@@ -113,8 +113,9 @@ def test_keys_scattered_beyond_the_cache(backend, dtype):
     pattern = random_pattern([4200, 0, 9, 1], keys, backend)
     q, k, v, bias = operands(pattern, width, 5, heads=(2, 1), dtype=dtype)
     key_mask = random_mask(pattern)
-    assert_attention(pattern, q / 4, k, v, bias, key_mask=key_mask, dropout_p=0.25)
-    assert_attention(pattern, q / 4, k, v, bias, softcap=0.5, return_lse=True)
+    with cache_of(2**20):
+        assert_attention(pattern, q / 4, k, v, bias, key_mask=key_mask, dropout_p=0.25)
+        assert_attention(pattern, q / 4, k, v, bias, softcap=0.5, return_lse=True)
 
 
 @on_backends(native.instruction_set())

@@ -55,7 +55,7 @@ def check_products(pattern, width, dtype=torch.float32, batch=(), layout=None):
         assert_matches(partial(ours, pattern), partial(truth, pattern), *inputs, layout=layout)
 
 
-@each("width", [0, 1, 7, 16, 33, 70])
+@each("width", [0, 1, 7, 16, 33, 52, 70])
 def test_widths(tiled, width):
     check_products(ragged(39, 601), width)
 
@@ -78,7 +78,7 @@ def test_rows_that_share_columns_over_several_panels(tiled):
 
 def test_more_rows_than_a_panel_holds_and_panels_without_entries(tiled):
     mask = sampled(4200, 12, 0.3)
-    mask[1300:2900] = False
+    mask[500:3700] = False
     check_products(Pattern.from_dense(mask), 5)
 
 

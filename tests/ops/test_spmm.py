@@ -109,10 +109,19 @@ def test_narrow_items_that_share_their_values(backend, structure, reduce):
 
 
 @pytest.mark.large
-def test_widths_that_one_pass_just_holds(backend):
+@each("dtype", [torch.float32, torch.bfloat16])
+def test_widths_that_one_pass_just_holds(backend, dtype):
     pattern = uneven_pattern(backend)
-    for width in (44, 52, 53, 72, 77, 88, 95, 104, 105):
-        check(pattern, *operands(pattern, width))
+    for width in (44, 49, 52, 53, 72, 77, 88, 96, 97, 104, 105, 144, 150, 176, 192, 193, 208, 209):
+        check(pattern, *operands(pattern, width, dtype))
+
+
+@each("reduce", ["sum", "mean"])
+def test_equal_rows_give_equal_products_with_a_vector(backend, reduce):
+    pattern = from_rows([list(range(29))] * 7, 29, backend)
+    values, x = randn(50, 29, device=backend).repeat(1, 7), randn(29, 1, device=backend)
+    out = ops.spmm(pattern, values, x, reduce)
+    assert_equal(out, out[:, :1].expand_as(out))
 
 
 @each_batch

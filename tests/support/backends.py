@@ -63,6 +63,17 @@ def tiling(forced):
 
 
 @contextmanager
+def cache_of(size):
+    """Has the CPU kernels take the last-level cache to hold so many bytes."""
+    before = native.cache_bytes()
+    native.set_cache_bytes(size)
+    try:
+        yield
+    finally:
+        native.set_cache_bytes(before)
+
+
+@contextmanager
 def deterministic(enabled):
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(enabled)

@@ -99,10 +99,10 @@ class Forward final : public Pass<T> {
   const Scalar* dots_;
 };
 
-// Whether k is gathered from all over, and would fill a core's share of the last-level cache.
+// Whether k is gathered from all over, and would not stay in the last-level cache beside v.
 template <class T>
 bool is_scattered(const AttentionInputs& in) {
-  return double(in.csr.columns) * in.key_width * sizeof(T) > kSharedCacheBytes &&
+  return outgrows_cache(double(in.csr.columns) * in.key_width * sizeof(T), kOneSweepCacheShare) &&
          in.csr.nnz >= kLeastKeyReuse * int64_t{in.csr.columns} &&
          AttentionTiles(in.csr).max_columns == 0;
 }

@@ -10,13 +10,6 @@
 
 TORCHCSR_TARGET_BEGIN
 
-// The row of x for this column. Also starts to fetch Width elements of a later column's.
-template <int Width, class T>
-TORCHCSR_INLINE const T* fetch(const T* x, int64_t stride, const ColumnIndex* column) {
-  prefetch(x + column[kEntriesAhead] * stride, Width * sizeof(T));
-  return x + *column * stride;
-}
-
 template <class T>
 class GatherBlock final : public Block<T> {
  public:
@@ -45,6 +38,10 @@ class GatherBlock final : public Block<T> {
  private:
   using Block<T>::first_row_, Block<T>::rows_, Block<T>::slots_;
 
+  // Every pass gathers two operands, such as k and v, which share the cache.
+  GatheredRows<T> rows_of(Matrix<T> x) const {
+    return {columns_, slots_, x.data, x.stride, 2 * x.width};
+  }
   void drop_masked(Csr csr, const Span& span, KeyMask mask);
   template <class V>
   void dot_strips(Matrix<T> a, Matrix<T> b, Scalar scale, Scalar* out);
@@ -175,7 +172,7 @@ template <class V>
   const int64_t ragged = (a.width - 1) % kStep + 1;
   const int64_t first_vectors = (a.width - 1) / kStep % kMaxVectors + 1;
   const auto in_ragged = first_lanes<V>(ragged);
-  const ColumnIndex* const columns = columns_;
+  const GatheredRows<T> b_rows = rows_of(b);
   Scalar* const products = spare_.data();
   const auto multiply = [&]<int Count, bool IsFirst>(int32_t row, int64_t from) {
     const auto offset = [&](int v) { return IsFirst && v ? ragged + (v - 1) * kStep : v * kStep; };
@@ -185,7 +182,7 @@ template <class V>
     TORCHCSR_UNROLL
     for (int v = 0; v < Count; ++v) own[v] = load<V>(a_row + offset(v));
     for (int64_t slot = offsets_[row], end = offsets_[row + 1]; slot < end; ++slot) {
-      const T* const b_row = fetch<Count * kStep>(b.data + from, b.stride, columns + slot);
+      const T* const b_row = b_rows.fetch(slot, from, Count * kStep * sizeof(T));
       V sum = own[0] * load<V>(b_row);
       sum = IsFirst ? (in_ragged ? sum : V{}) : sum + load<V>(products + slot * kStep);
       TORCHCSR_UNROLL
@@ -226,7 +223,7 @@ template <class Strip>
 void GatherBlock<T>::sum_strips(const Strip strip, const Scalar* weights, const Matrix<T> x,
                                 const Scalar scale, Scalar* out) {
   using V = typename Strip::Vector;
-  const ColumnIndex* const columns = columns_;
+  const GatheredRows<T> x_rows = rows_of(x);
   for (int32_t row = 0, rows = rows_; row < rows; ++row, out += x.width) {
     const int64_t begin = offsets_[row], end = offsets_[row + 1];
     strip.for_each([&](int64_t from) __attribute__((always_inline)) {
@@ -237,7 +234,7 @@ void GatherBlock<T>::sum_strips(const Strip strip, const Scalar* weights, const 
         V sums[Strip::kCount];
         clear(sums);
         for (const int64_t stop = std::min(slot + kTermsPerPartialSum, end); slot < stop; ++slot) {
-          const T* const x_row = fetch<Strip::kWidth>(x.data + from, x.stride, columns + slot);
+          const T* const x_row = x_rows.fetch(slot, from, Strip::kWidth * sizeof(T));
           const V weight = splat<V>(weights[slot]);
           TORCHCSR_UNROLL
           for (int v = 0; v < Strip::kCount; ++v)

@@ -24,6 +24,33 @@ struct Workspace {
   }
 };
 
+// Adds the lines after the first to the first, from column k on, in strips of Count Vs while those
+// fit. A strip's sums stay in registers. Gives the first column that is left.
+template <class V, int Count>
+TORCHCSR_INLINE int64_t add_strips(Element<V>* lines, int count, int64_t line, int64_t k) {
+  for (; k + Count * kLanesOf<V> <= line; k += Count * kLanesOf<V>) {
+    V sums[Count];
+    TORCHCSR_UNROLL
+    for (int v = 0; v < Count; ++v) sums[v] = load<V>(lines + k + v * kLanesOf<V>);
+    for (int n = 1; n < count; ++n) {
+      TORCHCSR_UNROLL
+      for (int v = 0; v < Count; ++v) sums[v] += load<V>(lines + n * line + k + v * kLanesOf<V>);
+    }
+    TORCHCSR_UNROLL
+    for (int v = 0; v < Count; ++v) store(lines + k + v * kLanesOf<V>, sums[v]);
+  }
+  return k;
+}
+
+template <class Scalar>
+TORCHCSR_INLINE void add_lines(Scalar* lines, int count, int64_t line) {
+  if (count < 2) return;
+  int64_t k = add_strips<Vec<Scalar>, 2 * kMessageVectors>(lines, count, line, 0);
+  k = add_strips<Vec<Scalar>, kMessageVectors>(lines, count, line, k);
+  k = add_strips<Vec<Scalar>, 1>(lines, count, line, k);
+  add_strips<Scalar, 1>(lines, count, line, k);
+}
+
 template <class T>
 class Walk {
  public:
@@ -88,12 +115,7 @@ class Walk {
     const int64_t line = line_;
     Scalar* sums = segment.begin < segment.end ? terms_.line(segment.begin) : space_.best.data();
     if (segment.begin == segment.end) std::fill_n(sums, line, 0);
-    for (int n = segment.begin + 1; n < segment.end; ++n) {
-      const Scalar* terms = terms_.line(n);
-      for_each_vector<Scalar>(line, [&]<class V>(V, int64_t k) {
-        store(sums + k, load<V>(sums + k) + load<V>(terms + k));
-      });
-    }
+    add_lines(sums, segment.end - segment.begin, line);
     if (!(segment.is_first && segment.is_last)) {
       double* totals = space_.totals.data();
       if (segment.is_first) std::fill_n(totals, line, 0);

@@ -20,6 +20,10 @@ struct Items {
 template <class Scalar, class Body>
 TORCHCSR_INLINE void for_each_vector(int64_t count, const Body& body) {
   int64_t k = 0;
+  for (; k + kMessageVectors * kLanes<Scalar> <= count; k += kMessageVectors * kLanes<Scalar>) {
+    TORCHCSR_UNROLL
+    for (int v = 0; v < kMessageVectors; ++v) body(Vec<Scalar>{}, k + v * kLanes<Scalar>);
+  }
   for (; k + kLanes<Scalar> <= count; k += kLanes<Scalar>) body(Vec<Scalar>{}, k);
   for (; k < count; ++k) body(Scalar{}, k);
 }

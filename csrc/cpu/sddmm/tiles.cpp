@@ -113,9 +113,8 @@ void sddmm_on_tiles(const Context& context, const SddmmArgs& args) {
       whole_tiles >= kLeastTilesPerWorker * workers ? 1 : workers / std::gcd(whole_tiles, workers);
   dispatch_float(args.dtype, [&]<class T>(T) {
     using Scalar = Accumulator<T>;
-    // Every strip ends with a sum across lanes for each entry, so strips are twice as wide as
-    // spmm's.
-    constexpr int kWidth = 2 * kStripWidth<T>;
+    constexpr int kWidth =
+        std::min<int>(kPackedDotVectors * kLanes<T>, kMaxPackedBytes / sizeof(Scalar));
     const auto kernel = args.width <= kWidth / 2 ? dot_share<T, kWidth / 2> : dot_share<T, kWidth>;
     const int64_t a_size = tiles.census.max_panel_rows * kWidth;
     const int64_t dots_size = tiles.census.max_tile_entries + tiles.census.max_panel_rows * kAtOnce;

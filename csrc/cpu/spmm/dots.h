@@ -23,6 +23,7 @@ void sum_and_dot(const SpmmArgs& args, const Task& task, const Partials<T>& part
   const int64_t width = args.width, partner_stride = args.partner.stride;
   T* out = output_of<T>(args, task.item, span);
   Scalar* const partial = task.is_piece() ? &partials.values[task.slot * width] : nullptr;
+  const bool is_streamed = streams_output<T>(args);
   std::fill_n(dots.data, span.entries(), Scalar{});
 
   for_each_row(args.csr, span, [&](RowIndex row, int32_t begin, int32_t end) {
@@ -47,6 +48,8 @@ void sum_and_dot(const SpmmArgs& args, const Task& task, const Partials<T>& part
       for (int v = 0; v < Count; ++v) {
         if (partial) {
           store(partial + column + v * kLanes<T>, sums[v]);
+        } else if (is_streamed) {
+          stream(out + column + v * kLanes<T>, sums[v]);
         } else {
           store(out + column + v * kLanes<T>, sums[v]);
         }
@@ -54,6 +57,7 @@ void sum_and_dot(const SpmmArgs& args, const Task& task, const Partials<T>& part
     }
     out += width;
   });
+  if (is_streamed) finish_streaming();
 
   T* const results = static_cast<T*>(args.dots) + task.item * args.csr.nnz;
   for (int32_t e = 0; e < span.entries(); ++e) {

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/support/gathered_rows.h"
+#include "cpu/support/streaming.h"
 
 TORCHCSR_TARGET_BEGIN
 
@@ -46,6 +47,13 @@ template <class T>
 template <class T>
 T* output_of(const SpmmArgs& args, int64_t item, const Span& span) {
   return static_cast<T*>(args.out) + (item * args.csr.rows + span.row_begin) * args.width;
+}
+
+template <class T>
+bool streams_output(const SpmmArgs& args) {
+  const int64_t row_bytes = args.width * sizeof(T);
+  const double rows = double(args.csr.columns) + (args.dots ? 2.0 : 1.0) * args.csr.rows;
+  return should_stream(args.out, row_bytes, args.batch.items * rows * row_bytes);
 }
 
 TORCHCSR_TARGET_END

@@ -2,10 +2,12 @@
 // stays in registers while the row's entries go by.
 #include <algorithm>
 
+#include "cpu/spmm/bundle.h"
 #include "cpu/spmm/dots.h"
-#include "cpu/spmm/narrow.h"
 #include "cpu/spmm/span.h"
 #include "cpu/spmm/tiles.h"
+#include "cpu/spmm/vector.h"
+#include "cpu/support/even_odd.h"
 #include "cpu/tiles/format.h"
 #include "cpu/tuning.h"
 
@@ -39,7 +41,7 @@ struct Sum {
     clear(values);
     for (int64_t e = begin; e < end; ++e) {
       const T* x = in.x.fetch(e, column, Strip::kWidth * sizeof(T));
-      const V weight = splat<V>(in.weights[e]);
+      const Element<V> weight = in.weights[e];
       TORCHCSR_UNROLL
       for (int v = 0; v < Strip::kCount; ++v) values[v] += weight * load<V>(x + strip.offset(v));
     }
@@ -127,15 +129,15 @@ void reduce_span(const SpmmArgs& args, const Task& task, const Partials<T>& part
                      .columns = csr.indices + first,
                      .permutation = csr.permutation ? csr.permutation + first : nullptr,
                      .first_entry = first};
-  Strip strip(width);
-  constexpr int kRowsAhead = kOwnRowsAhead;
-  const bool is_plain = args.reduction == Reduction::Sum && !task.is_piece();
+  const Strip strip(width);
+  const Reduction reduction = args.reduction;
+  const bool is_piece = task.is_piece(), is_streamed = streams_output<T>(args);
   T* out = output_of<T>(args, task.item, task.span);
 
   for_each_row(csr, task.span, [&](RowIndex row, int32_t begin, int32_t end) {
     strip.for_each([&](int64_t column) __attribute__((always_inline)) {
-      // Prefetches the output, since a store that misses the cache holds up the loads behind it.
-      prefetch(out + column + kRowsAhead * width, Strip::kWidth * sizeof(T));
+      // A plain store that misses the cache holds up the loads behind it.
+      if (!is_streamed) prefetch(out + column + kOwnRowsAhead * width, Strip::kWidth * sizeof(T));
       // Not const: GCC would then keep the reducer on the stack, and not in registers.
       Reducer<Strip> reduced(in, strip, row, begin, end, column);
       const auto store_all = [&](auto* to, const auto& value) __attribute__((always_inline)) {
@@ -144,15 +146,20 @@ void reduce_span(const SpmmArgs& args, const Task& task, const Partials<T>& part
       };
       const auto as_reduced = [&](int v)
                                   __attribute__((always_inline)) { return reduced.values[v]; };
-      if (is_plain) [[likely]] {
-        store_all(out, as_reduced);
-      } else if (task.is_piece()) {
+      if (is_piece) [[unlikely]] {
         store_all(&partials.values[task.slot * width], as_reduced);
       } else {
-        const Reduction reduction = args.reduction;
-        store_all(out, [&](int v) __attribute__((always_inline)) {
-          return finish(reduction, reduced.values[v], end - begin);
-        });
+        if (reduction != Reduction::Sum) {
+          TORCHCSR_UNROLL
+          for (V& value : reduced.values) value = finish(reduction, value, end - begin);
+        }
+        if (kLanesOf<V> >= kLanes<T> && is_streamed) {
+          TORCHCSR_UNROLL
+          for (int v = 0; v < Strip::kCount; ++v)
+            stream(out + column + strip.offset(v), reduced.values[v]);
+        } else {
+          store_all(out, as_reduced);
+        }
       }
       if constexpr (requires { reduced.winners; }) {
         store_all(task.is_piece() ? &partials.winners[task.slot * width]
@@ -164,6 +171,7 @@ void reduce_span(const SpmmArgs& args, const Task& task, const Partials<T>& part
     });
     out += width;
   });
+  if (is_streamed) finish_streaming();
 }
 
 // Folds each long row's pieces into its first, in order, and writes the row's result.
@@ -204,6 +212,23 @@ SpanKernel<T> kernel_for_width(int64_t width) {
   return kernel;
 }
 
+template <class T>
+SpanKernel<T> sum_for_width(int64_t width) {
+  SpanKernel<T> kernel = nullptr;
+  const auto choose = [&]<class Strip>(Strip) { kernel = reduce_span<T, Sum, Strip>; };
+  if constexpr (std::is_same_v<T, float>) {
+    width < kLanes<T> ? dispatch_strip<T, 1>(width, choose)
+                      : dispatch_row_or_strip<Vec<T>, kOnePassVectors, kSumVectors>(width, choose);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    width < kLanesOf<EvenOdd>
+        ? dispatch_strip<T, 2>(width, choose)
+        : dispatch_row_or_strip<EvenOdd, kOnePassVectors / 2, kSumVectors / 2>(width, choose);
+  } else {
+    dispatch_strip<T, kSumVectors>(width, choose);
+  }
+  return kernel;
+}
+
 // The kernel for one span of one batch item.
 template <class T>
 SpanKernel<T> choose_kernel(const SpmmArgs& args) {
@@ -214,12 +239,7 @@ SpanKernel<T> choose_kernel(const SpmmArgs& args) {
     return is_wide ? sum_and_dot<T, 2 * kDotVectors> : sum_and_dot<T, kDotVectors>;
   }
   if (args.width == 1) return multiply_vector<T>;
-  if constexpr (std::is_same_v<T, float>) {
-    if (args.width <= kOnePassVectors * kLanes<T>) {
-      return kernel_for_width<T, Sum, kOnePassVectors>(args.width);
-    }
-  }
-  return kernel_for_width<T, Sum, kSumVectors>(args.width);
+  return sum_for_width<T>(args.width);
 }
 
 // The kernel for one span of kBundleItems batch items, or null if they must go one at a time.

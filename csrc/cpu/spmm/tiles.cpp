@@ -110,23 +110,29 @@ class Worker {
   // Does one task: the strip of the panel's output that starts at `column`.
   void multiply(const Panel& panel, int64_t item, int64_t column) {
     load_weights(panel, args_.values.item<T>(args_.batch, item));
-    std::fill_n(sums_.data(), panel.rows.size() * kWidth, Scalar{});
+    args_.width - column <= kWidth / 2 ? multiply_strip<kWidth / 2>(panel, item, column)
+                                       : multiply_strip<kWidth>(panel, item, column);
+  }
+
+ private:
+  template <int Width>
+  void multiply_strip(const Panel& panel, int64_t item, int64_t column) {
+    std::fill_n(sums_.data(), panel.rows.size() * Width, Scalar{});
     const Strided<const T> x{args_.x.item<T>(args_.batch, item), args_.x.stride, args_.width,
                              args_.column_major};
-    PackedBlock<Scalar, kWidth> block;
+    PackedBlock<Scalar, Width> block;
     for (int32_t t = panel.tiles.begin; t < panel.tiles.end; ++t) {
       const Tile& tile = tiles_.tiles[t];
       block.load(x, tile.columns, column);
       multiply_tile(tiles_, tile, weights_of(panel, tile), block, sums_.data());
     }
-    if (args_.reduction == Reduction::Mean) divide_by_lengths(panel.rows);
+    if (args_.reduction == Reduction::Mean) divide_by_lengths(panel.rows, Width);
     const Strided<T> out{static_cast<T*>(args_.out) + item * args_.csr.rows * args_.width,
                          args_.column_major ? args_.csr.rows : args_.width, args_.width,
                          args_.column_major};
-    unpack<kWidth>(sums_.data(), panel.rows.size(), out.strip(panel.rows.begin, column, kWidth));
+    unpack<Width>(sums_.data(), panel.rows.size(), out.strip(panel.rows.begin, column, Width));
   }
 
- private:
   Scalar* weights_of(const Panel& panel, const Tile& tile) const {
     return &weights_[int64_t{tile.steps.begin - panel.steps.begin} * kGroupRuns];
   }
@@ -144,11 +150,11 @@ class Worker {
     }
   }
 
-  void divide_by_lengths(Range rows) {
+  void divide_by_lengths(Range rows, int width) {
     const EntryIndex* offsets = args_.csr.offsets + rows.begin;
     for (int32_t r = 0; r < rows.size(); ++r) {
       const Scalar length = std::max(offsets[r + 1] - offsets[r], 1);
-      for (int k = 0; k < kWidth; ++k) sums_[r * kWidth + k] /= length;
+      for (int k = 0; k < width; ++k) sums_[r * width + k] /= length;
     }
   }
 
@@ -156,7 +162,7 @@ class Worker {
   const Tiles& tiles_;
   Scratch<Scalar> values_;   // The panel's values, in the order of its entries.
   Scratch<Scalar> weights_;  // The same values, in the order of its steps.
-  Scratch<Scalar> sums_;     // [the panel's rows, kWidth]
+  Scratch<Scalar> sums_;     // [the panel's rows, the strip's width]
   // What `weights_` was last made from.
   const Panel* loaded_panel_ = nullptr;
   const T* loaded_values_ = nullptr;

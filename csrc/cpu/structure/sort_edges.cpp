@@ -7,11 +7,7 @@ TORCHCSR_TARGET_BEGIN
 void sort_edges(const Context& context, const SortEdgesArgs& args) {
   counting_sort(context,
                 {args.nnz, args.rows, args.edge_rows, args.offsets, args.sources, args.indices},
-                [&](EntryIndex begin, EntryIndex end, EntryIndex* cursors) {
-                  advance(args.edge_rows, begin, end, cursors,
-                          [out = args.indices, columns = args.edge_columns](
-                              int64_t e, EntryIndex to) { out[to] = columns[e]; });
-                });
+                [&](EntryIndex begin, EntryIndex, auto&) { return args.edge_columns + begin; });
 }
 
 TORCHCSR_TARGET_END

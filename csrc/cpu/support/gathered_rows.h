@@ -5,58 +5,102 @@
 
 #include <algorithm>
 
+#include "cpu/support/cache_size.h"
 #include "cpu/support/memory.h"
 #include "cpu/support/segments.h"
 #include "cpu/tuning.h"
 
 TORCHCSR_TARGET_BEGIN
 
-// The rows of a dense operand that a span's entries refer to.
+// The columns of a span's entries, with kEntriesAhead more after them. Near the pattern's end that
+// takes a padded copy in `spare`, which saves every prefetch a bounds check.
+inline const ColumnIndex* padded_columns(const Csr& csr, const Span& span,
+                                         SpanBuffer<ColumnIndex>& spare) {
+  const ColumnIndex* columns = csr.indices + span.entry_begin;
+  if (csr.nnz - span.entry_end >= kEntriesAhead) return columns;
+  std::copy_n(columns, span.entries(), spare.data);
+  spare.pad(span.entries());
+  return spare.data;
+}
+
+// Where gathered rows are likely to be found.
+enum class Reach : uint8_t { OwnCache, SharedCache, Memory };
+
+// Judges by how far apart a sample of the columns is. That is little in a mesh, a band or a batch
+// of graphs, however large it is.
+[[gnu::noinline]] inline Reach reach_of(const ColumnIndex* columns, EntryCount count,
+                                        int64_t row_bytes) {
+  ColumnIndex least = columns[0], greatest = columns[0];
+  for (int i = 1; i < kSampledEntries; ++i) {
+    // Two neighbours, since in rows of one length every sample could be a row's least column.
+    const int64_t at = int64_t{count} * i / kSampledEntries;
+    for (const ColumnIndex column : {columns[at], columns[at - (at > 0)]}) {
+      least = std::min(least, column);
+      greatest = std::max(greatest, column);
+    }
+  }
+  const double bytes = double(greatest - least) * row_bytes;
+  if (outgrows_cache(bytes, kNearCacheShare)) return Reach::Memory;
+  return bytes > kCachedBytes ? Reach::SharedCache : Reach::OwnCache;
+}
+
+// The rows of a dense operand that some entries refer to.
 template <class T>
 class GatheredRows {
  public:
-  // `spare` holds a copy of the span's columns if one is needed, and must outlive this object.
-  GatheredRows(const Csr& csr, const Span& span, const T* data, int64_t stride, int64_t width,
-               SpanBuffer<ColumnIndex>& spare)
+  // `columns` has one for each of `count` entries, and then kEntriesAhead more. `width` counts all
+  // that the kernel gathers for a column, from this operand and from others.
+  GatheredRows(const ColumnIndex* columns, EntryCount count, const T* data, int64_t stride,
+               int64_t width)
       : data_(reinterpret_cast<const char*>(data)),
         stride_(stride * sizeof(T)),
-        columns_(csr.indices + span.entry_begin),
-        is_cached_(double(csr.columns) * width * sizeof(T) <= kCachedBytes) {
-    if (csr.nnz - span.entry_end >= kEntriesAhead) return;
-    // Near the pattern's end, a padded copy of the columns spares every prefetch a bounds check.
-    std::copy_n(columns_, span.entries(), spare.data);
-    spare.pad(span.entries());
-    columns_ = spare.data;
-  }
+        columns_(columns),
+        reach_(reach_of(columns, count, width * sizeof(T))) {}
 
-  // Whether the whole operand fits in a core's cache, so that prefetching would gain nothing.
-  bool is_cached() const { return is_cached_; }
+  // `spare` must outlive this object.
+  GatheredRows(const Csr& csr, const Span& span, const T* data, int64_t stride, int64_t width,
+               SpanBuffer<ColumnIndex>& spare)
+      : GatheredRows(padded_columns(csr, span, spare), span.entries(), data, stride, width) {}
+
+  Reach reach() const { return reach_; }
 
   TORCHCSR_INLINE const T* row(int64_t entry, int64_t offset = 0) const {
     return reinterpret_cast<const T*>(data_ + offset * sizeof(T) + columns_[entry] * stride_);
   }
 
-  // The entry's row from `offset` on. Also starts to fetch `bytes` of a later entry's.
+  // Starts to bring `bytes` of a much later entry's row, from `offset` on, to the second-level
+  // cache.
+  TORCHCSR_INLINE void prefetch_from_memory(int64_t entry, int64_t offset, int64_t bytes) const {
+    if (reach_ == Reach::Memory) prefetch_far(row(entry + kEntriesAhead, offset), bytes);
+  }
+
+  // The same for a nearer entry and the first level. Prefetches take the slots of loads, so this
+  // asks for only every other line.
+  TORCHCSR_INLINE void prefetch_from_cache(int64_t entry, int64_t offset, int64_t bytes) const {
+    prefetch(row(entry + kNearEntriesAhead, offset), bytes, 2 * kCacheLine);
+  }
+
+  // The entry's row from `offset` on, with both prefetches. A single line does not repay a second.
   TORCHCSR_INLINE const T* fetch(int64_t entry, int64_t offset, int64_t bytes) const {
-    prefetch(row(entry + (bytes >= kWideFetchBytes ? kWideEntriesAhead : kEntriesAhead), offset),
-             bytes);
+    prefetch_from_memory(entry, offset, bytes);
+    if (reach_ != Reach::Memory || bytes > kCacheLine) prefetch_from_cache(entry, offset, bytes);
     return row(entry, offset);
   }
 
  private:
-  static_assert(kWideEntriesAhead <= kEntriesAhead && kEntriesAhead <= kPadding,
-                "a prefetch would read past the padding");
+  static_assert(kNearEntriesAhead <= kEntriesAhead, "a prefetch would read past the padding");
 
   const char* data_;
   int64_t stride_;  // In bytes.
   const ColumnIndex* columns_;
-  bool is_cached_;
+  Reach reach_;
 };
 
 // A strip: the adjacent columns of a dense row that a kernel holds in Count registers. The last
 // vector is moved back to end with the strip, and the last strip to end with the row, so that a
-// ragged width needs no mask: the columns that overlap are computed twice.
-template <class V, int Count>
+// ragged width needs no mask: the columns that overlap are computed twice. With IsRow, one strip is
+// known to cover the row.
+template <class V, int Count, bool IsRow = false>
 class Strip {
  public:
   using Vector = V;
@@ -72,6 +116,7 @@ class Strip {
   // Calls body(column) with the first column of each strip of a row.
   template <class Body>
   TORCHCSR_INLINE void for_each(const Body& body) const {
+    if constexpr (IsRow) return body(0);
     const int64_t last_column = row_width_ - last_ - kLanesOf<V>;
     for (int64_t column = 0;; column = std::min(column + kWidth, last_column)) {
       body(column);
@@ -89,11 +134,27 @@ template <class T, int MaxVectors, class Body>
 void dispatch_strip(int64_t width, const Body& body) {
   dispatch_lanes<T>(width, [&]<class V>(V) {
     // A narrower vector is chosen only where a vector twice as wide does not fit.
-    constexpr int kLimit = kLanesOf<V> == kLanes<T> ? MaxVectors : std::min(kLanesOf<V>, 2);
+    constexpr bool kIsNarrow = kLanesOf<V> != kLanes<T>;
+    constexpr int kLimit = kIsNarrow ? std::min(kLanesOf<V>, 2) : MaxVectors;
     const int64_t vectors = ceil_div<int64_t>(width, kLanesOf<V>);
     dispatch_count<kLimit>(ceil_div(vectors, ceil_div<int64_t>(vectors, kLimit)),
-                           [&](auto count) { body(Strip<V, count>(width)); });
+                           [&](auto count) { body(Strip<V, count, kIsNarrow>(width)); });
   });
+}
+
+// The same in vectors of V, one of which must fit the width, for a kernel that repays more
+// variants: a row of up to MaxRowVectors is one strip, and has no loop over strips.
+template <class V, int MaxRowVectors, int MaxVectors, class Body>
+void dispatch_row_or_strip(int64_t width, const Body& body) {
+  const int64_t vectors = ceil_div<int64_t>(width, kLanesOf<V>);
+  if (vectors <= MaxRowVectors) {
+    return dispatch_count<MaxRowVectors>(vectors,
+                                         [&](auto count) { body(Strip<V, count, true>(width)); });
+  }
+  constexpr int kTooFew = MaxVectors / 2;  // Two such strips would fit in one.
+  const int64_t each = ceil_div(vectors, ceil_div<int64_t>(vectors, MaxVectors));
+  dispatch_count<MaxVectors - kTooFew>(each - kTooFew,
+                                       [&](auto more) { body(Strip<V, kTooFew + more>(width)); });
 }
 
 // Zeroes the vectors. An initialiser would become a memset, and keep them out of registers.
@@ -129,7 +190,9 @@ TORCHCSR_INLINE void dot_entries(Element<V>* dots, int64_t count, const T* a, in
     TORCHCSR_UNROLL
     for (int i = 0; i < kDotsAtOnce; ++i) {
       a_rows[i] = a + rows[entry(i)] * a_stride;
-      b_rows[i] = b.is_cached() ? b.row(entry(i)) : b.fetch(entry(i), 0, prefetch_bytes);
+      b_rows[i] = b.row(entry(i));
+      b.prefetch_from_memory(entry(i), 0, prefetch_bytes);
+      if (b.reach() == Reach::SharedCache) b.prefetch_from_cache(entry(i), 0, prefetch_bytes);
     }
     const auto terms = [&](int i, int64_t k) __attribute__((always_inline)) {
       return filter(load<V>(a_rows[i] + k) * load<V>(b_rows[i] + k), entry(i), k);

@@ -51,11 +51,17 @@ TORCHCSR_INLINE V load(const BFloat16* from) {
   return reinterpret<V>(load_zero_extended<V>(from) << 16);
 }
 
+// Bits whose high half is the nearest bfloat16.
 template <class V>
-TORCHCSR_INLINE void store(BFloat16* to, V v) {
+TORCHCSR_INLINE FloatBitsLike<V> round_high_half(V v) {
   using Bits = FloatBitsLike<V>;
   const Bits bits = reinterpret<Bits>(v);
-  const Bits rounded = v == v ? bits + 0x7fffu + ((bits >> 16) & 1) : splat<Bits>(0x7fc00000);
+  return v == v ? bits + 0x7fffu + ((bits >> 16) & 1) : splat<Bits>(0x7fc00000);
+}
+
+template <class V>
+TORCHCSR_INLINE void store(BFloat16* to, V v) {
+  const FloatBitsLike<V> rounded = round_high_half(v);
 #ifdef TORCHCSR_FEATURES
   if constexpr (kLanesOf<V> == 8) {
     const __m256i high_halves = _mm256_set1_epi64x(0x0f0e0b0a07060302);

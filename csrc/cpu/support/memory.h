@@ -50,9 +50,10 @@ __attribute__((always_inline)) inline const void* address_after(const void* data
   return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + bytes);
 }
 
-// Starts to fetch a cache line for each kCacheLine bytes. The address need not be valid.
-__attribute__((always_inline)) inline void prefetch(const void* data, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
+// Starts to fetch a cache line for each `step` bytes. The address need not be valid.
+__attribute__((always_inline)) inline void prefetch(const void* data, int64_t bytes,
+                                                    int step = kCacheLine) {
+  for (int64_t offset = 0; offset < bytes; offset += step) {
     __builtin_prefetch(address_after(data, offset));
   }
 }

@@ -15,7 +15,7 @@
 TORCHCSR_TARGET_BEGIN
 
 // How far a loop over a span may run past its last entry.
-inline constexpr int kPadding = std::max(kShortRow, kExpVectors* kLanes<float>);
+inline constexpr int kPadding = std::max({kShortRow, kEntriesAhead, kExpVectors * kLanes<float>});
 
 // One element for each entry of a span, counted from its first.
 template <class T>
@@ -75,30 +75,43 @@ TORCHCSR_INLINE void fill_segment(Element<V>* out, int32_t begin, int32_t end, c
   } while (i < end);
 }
 
-// Reduces in[begin, end) into every lane of a vector.
+// Reduces in[begin, end) to one vector, whose lanes are still to be reduced.
 template <class Op, class T>
-TORCHCSR_INLINE Vec<T> reduce_segment(const T* in, int32_t begin, int32_t end) {
+TORCHCSR_INLINE Vec<T> fold_segment(const T* in, int32_t begin, int32_t end) {
   using V = Vec<T>;
   constexpr int kVectors = kShortRow / kLanes<T>;
   const V identity = splat<V>(Op::template kIdentity<T>);
-  // Takes the ragged end first, so that the loop needs no mask.
-  const int32_t whole = std::max(end - begin - 1, 0) / kShortRow * kShortRow;
   in += begin;
   V totals[kVectors];
-  TORCHCSR_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    const V values = load<V>(in + whole + v * kLanes<T>);
-    totals[v] = first_lanes<V>(end - begin - whole - v * kLanes<T>) ? values : identity;
-  }
-  for (int64_t i = 0; i < whole; i += kShortRow) {
+  const auto start_with = [&](const T* from, int32_t count) __attribute__((always_inline)) {
     TORCHCSR_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      totals[v] = Op::apply(totals[v], load<V>(in + i + v * kLanes<T>));
+      const V values = load<V>(from + v * kLanes<T>);
+      totals[v] = first_lanes<V>(count - v * kLanes<T>) ? values : identity;
+    }
+  };
+  if (const int32_t length = end - begin; length <= kShortRow) [[likely]] {
+    start_with(in, length);
+  } else {
+    // Takes the ragged end first, so that the loop needs no mask.
+    const int64_t whole = uint32_t(length - 1) / kShortRow * kShortRow;
+    start_with(in + whole, length - whole);
+    for (int64_t i = 0; i < whole; i += kShortRow) {
+      TORCHCSR_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        totals[v] = Op::apply(totals[v], load<V>(in + i + v * kLanes<T>));
+      }
     }
   }
   TORCHCSR_UNROLL
   for (int v = 1; v < kVectors; ++v) totals[0] = Op::apply(totals[0], totals[v]);
-  return reduce_lanes<Op>(totals[0]);
+  return totals[0];
+}
+
+// Reduces in[begin, end) into every lane of a vector.
+template <class Op, class T>
+TORCHCSR_INLINE Vec<T> reduce_segment(const T* in, int32_t begin, int32_t end) {
+  return reduce_lanes<Op>(fold_segment<Op>(in, begin, end));
 }
 
 // Sets out[e] = value(row of e) for each entry of the span.

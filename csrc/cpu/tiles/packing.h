@@ -10,10 +10,9 @@
 
 TORCHCSR_TARGET_BEGIN
 
-// The dense columns of a packed strip in spmm. They take at most a cache line.
+// The dense columns of a packed strip in spmm.
 template <class T>
-inline constexpr int kStripWidth =
-    std::min(kPackedVectors, kCacheLine / TORCHCSR_VECTOR_BYTES) * kLanes<T>;
+inline constexpr int kStripWidth = kPackedVectors * kLanes<T>;
 
 // A dense matrix of T or const T.
 template <class T>

@@ -15,7 +15,13 @@ if torch.__version__ < "2.11.0.dev0":
     raise ImportError(f"torchcsr needs torch 2.11 or newer, and this is torch {torch.__version__}")
 
 try:
-    from torchcsr._C import instruction_set, instruction_sets, set_instruction_set
+    from torchcsr._C import (
+        cache_bytes,
+        instruction_set,
+        instruction_sets,
+        set_cache_bytes,
+        set_instruction_set,
+    )
 except ModuleNotFoundError as error:
     raise ImportError(
         "torchcsr's kernels are not built: run `pip install --no-build-isolation .` in its source"
@@ -23,6 +29,7 @@ except ModuleNotFoundError as error:
 
 __all__ = [
     "BUILD_RECORD",
+    "cache_bytes",
     "cuda_obstacle",
     "instruction_set",
     "instruction_sets",
@@ -30,6 +37,7 @@ __all__ = [
     "reports_memory",
     "require_device",
     "require_memory",
+    "set_cache_bytes",
     "set_instruction_set",
 ]
 
@@ -70,8 +78,9 @@ def require_device(device: torch.device) -> None:
     """Raises unless there are kernels for this device."""
     if device.type == "cuda" and cuda_obstacle:
         raise RuntimeError(
-            f"torchcsr has no CUDA kernels: {cuda_obstacle}. With a CUDA build of torch and nvcc "
-            "installed, rebuild it: `TORCHCSR_CUDA=1 pip install --no-build-isolation .`"
+            f"torchcsr has no CUDA kernels: {cuda_obstacle}. With a CUDA build of torch, install "
+            "its CUDA wheel, or with nvcc too, rebuild it: "
+            "`TORCHCSR_CUDA=1 pip install --no-build-isolation .`"
         )
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"torchcsr has no kernels for device {device}")

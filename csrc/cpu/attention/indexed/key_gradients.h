@@ -35,14 +35,15 @@ class SortedListings {
     const CountingSort args{all_queries * count, static_cast<int32_t>(items * bins_of_item()),
                             bins_.data(),        starts_.data(),
                             listings_.data(),    queries_.data()};
-    counting_sort(context, args, [&](EntryIndex begin, EntryIndex end, EntryIndex* cursors) {
-      while (begin < end) {
-        const int32_t query = begin / count, stop = std::min(end, (query + 1) * count);
-        advance(args.keys, begin, stop, cursors,
-                [&](int64_t, EntryIndex to) { args.indices[to] = query; });
-        begin = stop;
-      }
-    });
+    counting_sort(context, args,
+                  [&](EntryIndex first, EntryIndex end, SpanBuffer<int32_t>& buffer) {
+                    for (int32_t query = first / count, begin = first, stop; begin < end;
+                         ++query, begin = stop) {
+                      stop = std::min(end, (query + 1) * count);
+                      std::fill(buffer.data + (begin - first), buffer.data + (stop - first), query);
+                    }
+                    return buffer.data;
+                  });
   }
 
   // Calls body(query, the place of the block's first key) for each listing of a block.
