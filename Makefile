@@ -7,7 +7,7 @@ VENV := .venv
 CALLERS_PATH := $(PATH)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE_SOURCES = $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo test lint format bench cuda-check gpu-check clean
 .PHONY: native-tools native-test sanitizer-test sanitize fuzz portability
@@ -22,7 +22,9 @@ build: $(VENV)/ready
 	$(VENV)/bin/python setup.py --quiet build_ext --inplace
 
 # make demo [DATA=folder] [SEEDS=3]
-demo: build
+# It compiles only the instruction set that this machine uses. Any other target adds the rest.
+demo:
+	TORCHCSR_NATIVE=1 $(MAKE) build
 	$(VENV)/bin/python examples/gat.py $(if $(DATA),--data '$(DATA)') $(if $(SEEDS),--seeds $(SEEDS))
 
 # The processes share the cores, so idle threads must not spin.
@@ -112,7 +114,20 @@ gpu-check:
 		$(if $(BUDGET),--budget $(BUDGET)) $(if $(PACKAGE),--package '$(PACKAGE)') \
 		$(if $(FILTER),--filter '$(FILTER)') $(if $(DATA),--data '$(DATA)')
 
-cuda-check gpu-check release-check: export PATH := $(CALLERS_PATH)
+# Each leaves a manylinux wheel in dist/. The second needs nvcc, and no GPU.
+.PHONY: wheel cuda-wheel
+WHEEL_TOOLS := auditwheel build patchelf
+WHEEL_VENV := .venv-wheel
+wheel:
+	$(PYTHON) -m venv $(WHEEL_VENV)
+	$(WHEEL_VENV)/bin/pip install --quiet '$(TORCH)' numpy 'setuptools>=77' ninja $(WHEEL_TOOLS)
+	$(WHEEL_VENV)/bin/python -m tools.wheel
+
+cuda-wheel: $(CUDA_VENV)/ready
+	$(CUDA_VENV)/bin/pip install --quiet $(WHEEL_TOOLS)
+	$(CUDA_VENV)/bin/python -m tools.wheel --cuda
+
+cuda-check gpu-check release-check wheel cuda-wheel: export PATH := $(CALLERS_PATH)
 
 .PHONY: abuse release-check
 

@@ -76,11 +76,11 @@ BUDGETS = (
 
 
 def build() -> None:
-    build_package(PACKAGE, TORCH_CUDA_ARCH_LIST=options.architectures)
+    build_package(options.package, TORCH_CUDA_ARCH_LIST=options.architectures)
 
 
 def load() -> None:
-    run(sys.executable, "-m", "tools.registered", PYTHONPATH=str(PACKAGE))
+    run(sys.executable, "-m", "tools.registered", PYTHONPATH=str(options.package))
 
 
 def faults_in(kernels: list[sass.Kernel]) -> Iterator[str]:
@@ -119,7 +119,7 @@ def code() -> None:
     # Triton, which comes with PyTorch, has the disassembler that a minimal toolkit lacks.
     if (triton := importlib.util.find_spec("triton")) and triton.origin:
         os.environ["PATH"] += f"{os.pathsep}{Path(triton.origin).parent}/backends/nvidia/bin"
-    (library,) = PACKAGE.glob("torchcsr/_cuda*.so")
+    (library,) = options.package.glob("torchcsr/_cuda*.so")
     kernels = sass.read_kernels(library)
     if faults := list(faults_in(kernels)):
         raise SystemExit("\n".join(faults))
@@ -139,7 +139,7 @@ def sanitize() -> None:
         *(sys.executable, "-m", "pytest", "-q", "--capture=sys", "--backend=emulator"),
         "--no-extras",
         *parallel_tests(os.cpu_count() or 1),
-        PYTHONPATH=str(PACKAGE),
+        PYTHONPATH=str(options.package),
         TORCHCSR_EMULATOR_SANITIZE="1",
         LD_PRELOAD=" ".join(runtimes),
         # Python leaks by design, and a shadow stack for each fiber would be slow.
@@ -150,5 +150,6 @@ def sanitize() -> None:
 if __name__ == "__main__":
     stages = Stages(__doc__, build, load, code, sanitize)
     stages.parser.add_argument("--architectures", default=ARCHITECTURES, help="to build for")
+    stages.parser.add_argument("--package", type=Path, default=PACKAGE, help="its folder")
     options = stages.parser.parse_args()
     stages.run(options.stages)

@@ -1,13 +1,13 @@
 """Installs the last commit in every way that a user can, each time into a new environment.
 
-build     makes an sdist, and a wheel from it, in build/release-check/dist
-wheel     installs that one wheel under each torch that is supported
+build     makes an sdist, and a manylinux wheel from it, in build/release-check/dist
+wheel     installs that one wheel under each torch that is supported, with no compiler
 sdist     builds and installs the sdist under the oldest torch
 git       builds and installs a git+file:// URL under the newest
 isolated  installs with plain `pip install .`, which builds with a torch of its own
 old       expects a clear message from a torch that is too old, at import and at a build
 tests     runs the op tests on the wheel under each torch
-cuda      builds the CUDA kernels under the oldest torch, for more cards, and reads the machine code
+cuda      builds the CUDA wheel under the oldest torch, reads its machine code, and installs it
 """
 
 import os
@@ -26,7 +26,7 @@ OLDEST, USUAL, NEWEST = SUPPORTED = ("2.11.0", "2.13.0", "2.14.1")
 TOO_OLD = "2.6.0"  # It lacks some of the names that the package imports.
 
 WORK = ROOT / "build/release-check"
-DIST = WORK / "dist"
+DIST, CUDA_DIST = WORK / "dist", WORK / "cuda-dist"
 PIP = ("-m", "pip", "--quiet")
 FROM_SOURCE = ("--no-build-isolation", "--no-cache-dir")
 
@@ -54,7 +54,7 @@ class Environment:
         lender = prerequisites(torch)
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
         self.python = self.folder / "bin/python"
-        self.path = f"{lender / 'bin'}{os.pathsep}{os.environ['PATH']}"  # For ninja.
+        self.path = os.pathsep.join([f"{self.folder}/bin", f"{lender}/bin", os.environ["PATH"]])
         run(sys.executable, "-m", "venv", "--without-pip", self.folder)
         (site_packages(self.folder) / "prerequisites.pth").write_text(str(site_packages(lender)))
 
@@ -81,27 +81,39 @@ def clone() -> Path:
     return folder
 
 
-def built(pattern: str) -> Path:
-    if not (paths := list(DIST.glob(pattern))):
-        raise SystemExit(f"{DIST} has no {pattern}; run the stage build first")
+def built(pattern: str, folder: Path = DIST) -> Path:
+    if not (paths := list(folder.glob(pattern))):
+        raise SystemExit(f"{folder} has no {pattern}; run the stage build first")
     return paths[0]
 
 
-def build() -> None:
-    shutil.rmtree(DIST, ignore_errors=True)
+def build_wheel(torch: str, out: Path, *options: str) -> None:
+    """What `make wheel` does."""
+    shutil.rmtree(out, ignore_errors=True)
     source = clone()
-    builder = Environment(USUAL).install("build")
-    builder.run("-m", "build", "--quiet", "--no-isolation", f"--outdir={DIST}", source)
-    package = [path for path in (source / "pkg").glob("torchcsr/**/*") if path.is_file()]
-    expected = {"torchcsr/py.typed", *(str(path.relative_to(source / "pkg")) for path in package)}
-    with zipfile.ZipFile(built("*.whl")) as archive:
-        if missing := expected - set(archive.namelist()):
+    builder = Environment(torch).install("auditwheel", "build", "patchelf")
+    builder.run("-m", "tools.wheel", f"--out={out}", *options, cwd=source)
+    tracked = output("git", "-C", source / "pkg", "ls-files").splitlines()
+    with zipfile.ZipFile(built("*manylinux*.whl", out)) as archive:
+        if missing := set(tracked) - set(archive.namelist()):
             raise SystemExit(f"the wheel lacks {', '.join(sorted(missing))}")
+
+
+def without_compiler(torch: str, wheel: Path) -> Environment:
+    """Installs and checks a wheel where no program can be found."""
+    environment = Environment(torch)
+    environment.path = str(environment.folder / "bin")
+    environment.install("--only-binary=:all:", wheel).check()
+    return environment
+
+
+def build() -> None:
+    build_wheel(USUAL, DIST)
 
 
 def wheel() -> None:
     for torch in SUPPORTED:
-        Environment(torch).install(built("*.whl")).check()
+        without_compiler(torch, built("*.whl"))
 
 
 def sdist() -> None:
@@ -134,8 +146,15 @@ def tests() -> None:
 
 
 def cuda() -> None:
-    check = ("-m", "tools.cuda_check", "build", "load", "code", "--architectures=8.6 8.9")
-    Environment(OLDEST).run(*check, cwd=clone())
+    build_wheel(OLDEST, CUDA_DIST, "--cuda")
+    source = clone()
+    for torch in SUPPORTED:
+        environment = without_compiler(torch, built("*.whl", CUDA_DIST))
+        if output(environment.python, "-c", "import torch; print(torch.version.cuda or '')"):
+            environment.run("-m", "tools.registered", cwd=source)
+    reader = Environment(OLDEST).install(built("*.whl", CUDA_DIST))
+    package = f"--package={site_packages(reader.folder)}"
+    reader.run("-m", "tools.cuda_check", "code", package, cwd=source)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ from torchcsr.tensor import SparseCSRTensor
 from torchcsr.tensor.building import block, diag, eye
 from torchcsr.tensor.messages import aggregate, edge_scores
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Pattern",

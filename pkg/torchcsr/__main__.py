@@ -32,7 +32,7 @@ def facts() -> dict[str, str]:
         "NumPy": np.__version__,
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "Compiler": _C.compiler,
-        "Instruction set": f"{native.instruction_set()} (this processor runs {choices})",
+        "Instruction set": f"{native.instruction_set()} (this build runs {choices} here)",
         "Threads": str(torch.get_num_threads()),
     }
     if native.cuda_obstacle:
