@@ -1,4 +1,4 @@
-"""Programs written against release 0.1.0 still run: its interface has only been added to."""
+"""Programs written against any release still run: its interface has only been added to."""
 
 import json
 from pathlib import Path
@@ -8,9 +8,15 @@ import torch
 
 from tests.support import interface
 
-RELEASED = json.loads((Path(__file__).with_name("fixtures") / "interface.json").read_text())
-SIGNATURES = {name: value for name, value in RELEASED.items() if name.startswith("torchcsr.")}
-SCHEMAS = {name: value for name, value in RELEASED.items() if name not in SIGNATURES}
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+@pytest.fixture(params=sorted(folder.name for folder in FIXTURES.iterdir()))
+def released(request):
+    """A release's signatures, and its operators' schemas."""
+    both = json.loads((FIXTURES / request.param / "interface.json").read_text())
+    signatures = {name: value for name, value in both.items() if name.startswith("torchcsr.")}
+    return signatures, {name: value for name, value in both.items() if name not in signatures}
 
 
 def extends(new, old):
@@ -40,18 +46,18 @@ def describe(schema):
     return parameters, schema.rpartition("->")[2]
 
 
-def test_every_public_signature_is_kept():
-    names = interface.public_names()
-    assert not SIGNATURES.keys() - names.keys()
-    for name, released in SIGNATURES.items():
-        assert extends(interface.parameters_of(names[name]), released), name
+def test_every_public_signature_is_kept(released):
+    (signatures, _), names = released, interface.public_names()
+    assert not signatures.keys() - names.keys()
+    for name, signature in signatures.items():
+        assert extends(interface.parameters_of(names[name]), signature), name
 
 
-def test_every_operator_schema_is_kept():
-    schemas = interface.operator_schemas()
-    assert not SCHEMAS.keys() - schemas.keys()
-    for name, released in SCHEMAS.items():
-        (new, new_results), (old, old_results) = describe(schemas[name]), describe(released)
+def test_every_operator_schema_is_kept(released):
+    (_, old_schemas), schemas = released, interface.operator_schemas()
+    assert not old_schemas.keys() - schemas.keys()
+    for name, schema in old_schemas.items():
+        (new, new_results), (old, old_results) = describe(schemas[name]), describe(schema)
         assert extends(new, old), schemas[name]
         assert new_results == old_results, schemas[name]
 

@@ -1,4 +1,4 @@
-"""Files that release 0.1.0 wrote still open, give the same numbers, and train."""
+"""Files that each release wrote still open, give the same numbers, and train."""
 
 import pickletools
 import zipfile
@@ -11,14 +11,19 @@ from tests.release.write_fixtures import layers, pattern, run
 from tests.support.cases import each
 
 FIXTURES = Path(__file__).with_name("fixtures")
-RESULTS = torch.load(FIXTURES / "results.pt")
-LAYERS = ["tensor", "sparse_linear", "mixtape", "gat_conv", "sparse_cs"]
+RELEASES = sorted(folder.name for folder in FIXTURES.iterdir())
+# By release and name, as in 0.1.0/tensor.
+RESULTS = {
+    f"{release}/{name}": result
+    for release in RELEASES
+    for name, result in torch.load(FIXTURES / release / "results.pt").items()
+}
 
 
 def load(name):
-    if name == "program":
-        return torch.export.load(FIXTURES / "program.pt2").module()
-    return torch.load(FIXTURES / f"{name}.pt", weights_only=name in ("pattern", "tensor"))
+    if name.endswith("/program"):
+        return torch.export.load(FIXTURES / f"{name}.pt2").module()
+    return torch.load(FIXTURES / f"{name}.pt", weights_only=name.endswith(("/pattern", "/tensor")))
 
 
 def parameters_of(layer):
@@ -34,16 +39,17 @@ def paths_in(file):
     return {path for code, path, _ in codes if code.name == "GLOBAL" and "torchcsr" in path}
 
 
-def test_a_pattern_has_its_entries():
-    assert load("pattern") == pattern()
+@each("release", RELEASES)
+def test_a_pattern_has_its_entries(release):
+    assert load(f"{release}/pattern") == pattern()
 
 
-@each("name", [*LAYERS, "program"])
+@each("name", list(RESULTS))
 def test_it_gives_the_same_numbers(name):
     torch.testing.assert_close(run(load(name), RESULTS[name]["inputs"]), RESULTS[name]["output"])
 
 
-@each("name", [*LAYERS, "program"])
+@each("name", [name for name in RESULTS if "packed" not in name])  # That one is for inference.
 def test_it_still_trains(name):
     layer, losses = load(name), []
     optimizer = torch.optim.SGD(parameters_of(layer), lr=0.05)
@@ -56,9 +62,9 @@ def test_it_still_trains(name):
     assert losses == sorted(set(losses), reverse=True)
 
 
-@each("name", LAYERS)
+@each("name", [name for name in RESULTS if not name.endswith("/program")])
 def test_a_new_file_names_the_same_classes_and_functions(name, tmp_path):
-    torch.save(layers()[name][0], tmp_path / "new.pt")
+    torch.save(layers()[Path(name).name][0], tmp_path / "new.pt")
     assert paths_in(tmp_path / "new.pt") == paths_in(FIXTURES / f"{name}.pt") != set()
 
 

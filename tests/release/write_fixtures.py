@@ -1,7 +1,7 @@
 """Writes what later versions must still read: `python -m tests.release.write_fixtures FOLDER`.
 
-The files in `fixtures/` came from release 0.1.0, commit c09141b, under torch 2.13. Never write them
-again: they stand for the files that users have. A later release gets a folder of its own.
+Each folder of `fixtures/` came from the release that it is named after, under torch 2.13: 0.1.0 is
+commit c09141b. Never write one again: it stands for the files that users have.
 """
 
 import json
@@ -13,7 +13,7 @@ import torch
 import torchcsr as tc
 from tests.support import interface
 from torchcsr.compat.xformers import SparseCS
-from torchcsr.integrations.pyg import GATConv
+from torchcsr.integrations.pyg import GATConv, GATv2Conv, GINEConv, ResGatedGraphConv
 
 
 def pattern():
@@ -31,6 +31,13 @@ def layers():
         "mixtape": (tc.nn.Mixtape(6, 4, 2, frequent_fraction=0.5), [torch.randn(2, 4)]),
         "gat_conv": (GATConv(3, 2, heads=2), [torch.randn(4, 3), edges]),
         "sparse_cs": (SparseCS(matrix.to_dense()), [torch.randn(1, 4, 3)]),
+        "packed_linear": (tc.nn.PackedLinear(tc.nn.SparseLinear(pattern())), [torch.randn(3, 4)]),
+        "gatv2_conv": (GATv2Conv(3, 2, heads=2), [torch.randn(4, 3), edges]),
+        "gine_conv": (
+            GINEConv(torch.nn.Linear(3, 2)),
+            [torch.randn(4, 3), edges, torch.randn(5, 3)],
+        ),
+        "res_gated_conv": (ResGatedGraphConv(3, 2), [torch.randn(4, 3), edges]),
     }
 
 
