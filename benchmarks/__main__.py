@@ -1,7 +1,8 @@
 """Times torchcsr beside its peers, and prints Markdown tables.
 
 Cases are named like spmm/pubmed/64 (op, matrix, width). Those outside an op's main figures begin
-with sweep/, density/, threads/, overhead/ or memory/. So --filter '^spmm/' runs spmm's main cases.
+with denser/, generated/, sweep/, density/, threads/, overhead/ or memory/. So --filter '^spmm/'
+runs spmm's main cases. Whole training steps, which need PyG, begin with step/.
 A GPU has further, larger cases. Those that reach its tensor cores begin with tiles/.
 
 Without --data, generated stand-ins take the place of these Matrix Market files:

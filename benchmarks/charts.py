@@ -11,6 +11,8 @@ from benchmarks.case import DENSE
 
 LABELS = {
     "spmm": "spmm",
+    "spmm on denser graphs": "spmm on denser graphs",
+    "spmv": "matrix times vector",
     "spmm_grad": "spmm and its gradients",
     "sddmm": "sddmm",
     "softmax": "softmax",
@@ -18,12 +20,14 @@ LABELS = {
     "scatter_add": "scatter_add",
     "attention": "attention",
     "attention_grad": "attention and its gradients",
+    "steps, fixed": "a training step, one graph",
+    "steps, changing": "a training step, changing graphs",
 }
 DENSITY_OPS = ("spmm", "sddmm")
 
 
 def speed_ups(run: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.subplots()
     targets = {target["label"]: target for target in run["targets"]}
     for row, op in enumerate(LABELS):

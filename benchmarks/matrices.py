@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import scipy.io
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, diags_array, kronsum
 from scipy.special import ndtri
 
 QUANTILES = (0, 0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99, 0.999, 1)
 TOKENS, WINDOW, GLOBAL_TOKENS = 4096, 256, 16
+MOLECULES, ATOMS, RINGS = 256, 26, 3
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,85 @@ class Pruned:
         return csr_array((np.ones(columns.size, bool), columns, offsets), shape)
 
 
+@dataclass(frozen=True)
+class Grid:
+    """The five-point stencil on a square mesh."""
+
+    side: int
+
+    def __str__(self) -> str:
+        return f"grid{self.side}"
+
+    def generate(self) -> csr_array:
+        line = diags_array([1.0, 1.0, 1.0], offsets=[-1, 0, 1], shape=(self.side, self.side))
+        return csr_array(kronsum(line, line))
+
+
+@dataclass(frozen=True)
+class Clustered:
+    """A graph in which nine edges of ten stay within a cluster of consecutive nodes."""
+
+    size: int
+    per_row: int
+    cluster: int
+
+    def __str__(self) -> str:
+        return f"clustered{self.size}x{self.per_row}"
+
+    def generate(self) -> csr_array:
+        rng = np.random.default_rng(0)
+        rows = np.repeat(np.arange(self.size), self.per_row)
+        near = rows - rows % self.cluster + rng.integers(self.cluster, size=rows.size)
+        columns = np.where(
+            rng.random(rows.size) < 0.9, near, rng.integers(self.size, size=rows.size)
+        )
+        return _from_edges(rows, columns % self.size, self.size)
+
+
+@dataclass(frozen=True)
+class Core:
+    """What a graph has among its best-connected nodes: it is denser, and keeps its hubs."""
+
+    graph: str
+    nodes: int
+
+    def __str__(self) -> str:
+        return f"{self.graph}_core{self.nodes}"
+
+    def derive(self, graph: csr_array) -> csr_array:
+        kept = np.sort(np.argsort(-np.diff(graph.indptr), kind="stable")[: self.nodes])
+        return graph[kept][:, kept].sorted_indices()
+
+
+@dataclass(frozen=True)
+class TwoHops:
+    """The nodes that a graph joins by two edges."""
+
+    graph: str
+
+    def __str__(self) -> str:
+        return f"{self.graph}_two_hops"
+
+    def derive(self, graph: csr_array) -> csr_array:
+        return (graph @ graph).sorted_indices()
+
+
+Matrix = str | Uniform | Pruned | Grid | Clustered | Core | TwoHops
+
+
+def _from_edges(rows: np.ndarray, columns: np.ndarray, nodes: int) -> csr_array:
+    return csr_array((np.ones(rows.size, bool), (rows, columns)), (nodes, nodes))
+
+
+def molecules(seed: int, count: int = MOLECULES) -> csr_array:
+    """A batch of chains with a few rings of six, and each bond in both directions."""
+    chain = np.broadcast_to(np.arange(ATOMS - 1), (count, ATOMS - 1))
+    rings = np.random.default_rng(seed).integers(ATOMS - 5, size=(count, RINGS))
+    ends = np.stack([np.hstack([chain, rings]), np.hstack([chain + 1, rings + 5])])
+    ends += ATOMS * np.arange(count)[:, None]
+    return _from_edges(ends.ravel(), ends[::-1].ravel(), count * ATOMS)
+
+
 def _window() -> csr_array:
     mask = np.tri(TOKENS, k=WINDOW, dtype=bool) & ~np.tri(TOKENS, k=-WINDOW - 1, dtype=bool)
     mask[:GLOBAL_TOKENS] = mask[:, :GLOBAL_TOKENS] = True
@@ -165,12 +245,14 @@ MASKS = {"window": _window, "scattered": _scattered}
 
 
 @functools.cache
-def load(matrix: str | Uniform | Pruned, data: Path | None) -> csr_array:
+def load(matrix: Matrix, data: Path | None) -> csr_array:
     """The structure of `matrix`, sorted and free of repeats: from `data`, or else generated."""
     if isinstance(matrix, Uniform):
         return generate(matrix.profile())
-    if isinstance(matrix, Pruned):
+    if isinstance(matrix, Pruned | Grid | Clustered):
         return matrix.generate()
+    if isinstance(matrix, Core | TwoHops):
+        return matrix.derive(load(matrix.graph, data))
     if matrix in ("powerlaw", "large"):
         return generate(POWER_LAW if matrix == "powerlaw" else LARGE)
     if matrix in MASKS:

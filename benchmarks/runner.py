@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from benchmarks import machine, memory, ops, threads, timing
+from benchmarks import machine, memory, ops, steps, threads, timing
 from benchmarks.case import Cases, Setting
 from benchmarks.failures import CaseError, PeerError, describe
 from benchmarks.isolation import Worker
@@ -15,9 +15,14 @@ from benchmarks.measure import NOT_CAPTURED, Result, measure
 
 Value = TypeVar("Value")
 
+# What may come before the op in a case's name.
+_GROUPS = ("denser", "generated", "sweep", "density", "tiles")
+
 
 def cases_on(device: torch.device) -> Cases:
-    return ops.CASES | (ops.GPU_CASES if device.type == "cuda" else ops.CPU_CASES | threads.CASES)
+    if device.type == "cuda":
+        return ops.CASES | ops.GPU_CASES
+    return ops.CASES | ops.CPU_CASES | threads.CASES | steps.CASES
 
 
 def _on_device(device: torch.device, function: Callable[..., Value], *arguments: Any) -> Value:
@@ -44,7 +49,7 @@ class Runner:
         return self._call(machine.describe, self._setting.device)
 
     def time(self, name: str) -> Result:
-        op = next(part for part in name.split("/") if part not in ("sweep", "density", "tiles"))
+        op = next(part for part in name.split("/") if part not in _GROUPS)
         left_out = dict(self._never_captured[op])
         while True:
             try:

@@ -3,7 +3,7 @@
 import re
 import statistics
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.case import DENSE
 from benchmarks.measure import Result
@@ -23,7 +23,7 @@ class Baseline:
 
     label: str
     seconds: Callable[[Result], float | None]
-    is_peer: bool = True
+    spares_small_cases: bool = True  # Holds them to SLACK_SECONDS, and not to a ratio.
 
 
 def _fastest(label: str, accept: Callable[[str], bool]) -> Baseline:
@@ -35,7 +35,9 @@ def _peer(prefix: str) -> Baseline:
 
 
 def _budget(microseconds: int) -> Baseline:
-    return Baseline(f"a budget of {microseconds} µs", lambda r: microseconds * 1e-6, is_peer=False)
+    return Baseline(
+        f"a budget of {microseconds} µs", lambda r: microseconds * 1e-6, spares_small_cases=False
+    )
 
 
 def _dense_unless_crowded(result: Result) -> float | None:
@@ -43,10 +45,12 @@ def _dense_unless_crowded(result: Result) -> float | None:
 
 
 FASTEST = _fastest("fastest peer", lambda name: True)
+# For an op that is repeated so often that microseconds count.
+FASTEST_AT_ANY_SIZE = replace(FASTEST, spares_small_cases=False)
 FASTEST_SPARSE = _fastest("fastest sparse peer", lambda name: name != DENSE)
 FASTEST_EAGER = _fastest("fastest uncompiled peer", lambda name: name != FLEX)
 DENSE_PEER = Baseline(f"dense, up to {MAX_DENSITY:.0%} density", _dense_unless_crowded)
-FLOOR = Baseline("copy bandwidth", lambda r: r.floor, is_peer=False)
+FLOOR = Baseline("copy bandwidth", lambda r: r.floor, spares_small_cases=False)
 
 
 @dataclass(frozen=True)
@@ -78,16 +82,23 @@ def _sweeps(*ops: str) -> list[Target]:
 _ON_GRAPHS = r"/(pubmed|github|powerlaw|large)/\d+"
 TARGETS = {
     "cpu": [
-        _main("spmm", 1.4, 0.95),
-        _main("spmm_grad", 3, 1.5),
-        _main("sddmm", 1.8, 1),
+        _main("spmm", 1.6, 1.05),
+        Target("spmm on denser graphs", "denser/spmm/", FASTEST, 1.3, 1),
+        Target("spmm on generated graphs", "generated/spmm/", FASTEST, worst=1),
+        Target("spmv", "spmv/", FASTEST_AT_ANY_SIZE, 1.1, 0.9),
+        _main("spmm_grad", 3.3, 2),
+        _main("sddmm", 2.1, 1.5),
         _main("softmax", 15, 8),
         _main("transpose", 1.2, 0.9),
+        Target("large transposes", "transpose/(github|powerlaw|ffn_up_70|window)", FASTEST, 1.4, 1),
         _main("structure", 1.5, 0.8),
         _main("spgemm/new", 2.5, 1.5),
         Target("spgemm/known", "spgemm/known/", FASTEST, mean=5),
         _main("scatter_add", 1.5, 1),
         Target("attention", "attention/", FASTEST_EAGER, 3.5, 1.8),
+        Target(
+            "attention with heads", r"(sweep/)?attention/\w+/64/heads\d$", FASTEST_EAGER, 4, 2.2
+        ),
         Target("attention on masks", "attention/", _peer(FLEX), worst=1),
         _main("attention_grad", 6, 4),
         Target("attention on the window", "attention/window/", _peer(DENSE), worst=6),
@@ -98,6 +109,10 @@ TARGETS = {
                 f"packed_linear, {n} tokens", rf"packed_linear/.*/tokens{n}$", FASTEST, worst=ratio
             )
             for n, ratio in ((1, 1.5), (8, 1.2), (200, 0.8))
+        ),
+        *(
+            Target(f"steps, {how}", f"step/{how}/", FASTEST, worst=1)
+            for how in ("fixed", "changing")
         ),
         *_sweeps("attention", "attention_grad", "indexed_attention"),
         *_sweeps("spmm", "spmm_grad", "sddmm", "softmax", "transpose", "scatter_add"),
@@ -152,7 +167,7 @@ def judge(target: Target, results: Iterable[Result]) -> Verdict | None:
         seconds = target.baseline.seconds(result)
         if seconds is None or not target.covers(result.name):
             continue
-        if target.baseline.is_peer and seconds <= SMALL_SECONDS[result.device]:
+        if target.baseline.spares_small_cases and seconds <= SMALL_SECONDS[result.device]:
             lags[result.name] = result.seconds - seconds
         else:
             ratios[result.name] = seconds / result.seconds

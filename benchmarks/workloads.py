@@ -10,7 +10,7 @@ from torch import Tensor
 import torchcsr as tc
 from benchmarks import matrices
 from benchmarks.case import Case, Cases, Contender, Peers, Setting
-from benchmarks.matrices import Pruned, Uniform
+from benchmarks.matrices import Clustered, Core, Grid, Matrix, Pruned, TwoHops, Uniform
 
 # Beyond these, a dense peer would take most of the memory or most of the run.
 MAX_DENSE_ELEMENTS = {"cpu": 2**27, "cuda": 2**31}
@@ -19,7 +19,7 @@ MAX_DENSE_PRODUCTS = {"cpu": 2**34, "cuda": 2**38}
 
 @dataclass(frozen=True)
 class Workload:
-    matrix: str | Uniform | Pruned
+    matrix: Matrix
     width: int | None = None
     heads: int = 1  # Each head has its own values.
     batch: int = 1  # The items of a batch share theirs.
@@ -40,10 +40,30 @@ GRAPHS = (Workload("pubmed", 64), Workload("github", 128), Workload("powerlaw", 
 PRUNED = tuple(Workload(name, 256) for name in matrices.PRUNED)
 MASKS = tuple(Workload(name, 64, heads=4) for name in matrices.MASKS)
 MAIN = GRAPHS + PRUNED + MASKS
+# Denser graphs, whose operands fit the last-level cache.
+DENSER_GRAPHS = (
+    Workload(Core("github", 5000), 128),
+    Workload(Core("github", 12_000), 200),
+    Workload(Core("github", 22_000), 64),
+    Workload(Core("github", 22_000), 100),
+    Workload(Core("condmat", 8000), 128),
+    Workload(TwoHops("pubmed"), 128),
+)
+# Other sizes, degrees and locality, which check the choices that the kernels make.
+GENERATED_GRAPHS = (
+    Workload(Uniform(2000, 16), 128),
+    Workload(Uniform(10_000, 64), 64),
+    Workload(Uniform(50_000, 3), 96),
+    Workload(Uniform(50_000, 16), 64),
+    Workload(Uniform(500_000, 8), 32),
+    Workload(Clustered(60_000, 24, 1000), 128),
+    Workload(Grid(300), 64),
+)
 SWEEP = (
     *(Workload(name, d) for name in ("pubmed", "ffn_up_90") for d in (1, 7, 16, 33, 100, 512)),
     Workload("pubmed", 8, heads=8),
     Workload("condmat", 32, heads=4),
+    Workload("pubmed", 8, batch=8),
     Workload("pubmed", 16, batch=8),
     Workload("ffn_down_90", 64, batch=8),
     Workload("pubmed", 64, dtype=torch.bfloat16),

@@ -7,6 +7,7 @@ import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from benchmarks import (
     ops,
     report,
     runner,
+    steps,
     targets,
     threads,
     timing,
@@ -40,6 +42,7 @@ from benchmarks.ops import (
     softmax,
     spmm,
     spmm_grad,
+    spmv,
     transpose,
     two_hot,
 )
@@ -92,6 +95,20 @@ def test_window_mask():
     assert mask[[15]].nnz == 4096
 
 
+def test_derived_graphs():
+    graph = matrices.load("cora", None).toarray().astype(np.float32)
+    two_hops = matrices.load(matrices.TwoHops("cora"), None)
+    assert np.array_equal(two_hops.toarray(), graph @ graph > 0)
+    hubs = np.flatnonzero(graph.sum(1) >= 10)
+    core = matrices.load(matrices.Core("cora", len(hubs)), None)
+    assert np.array_equal(core.toarray(), graph[np.ix_(hubs, hubs)])
+
+
+def test_clusters_keep_most_edges():
+    rows, columns = matrices.load(matrices.Clustered(5000, 5, 100), None).nonzero()
+    assert np.mean(rows // 100 == columns // 100) == pytest.approx(0.9, abs=0.02)
+
+
 def assert_every_peer_agrees(case, may_refuse=False):
     result = measure.measure("case", case, CPU, seconds=0)
     assert not any(note.startswith(measure.DISAGREES) for note in result.notes.values())
@@ -114,6 +131,7 @@ def test_peers_of_sparse_ops(op, workload):
     [
         lambda: spmm.build(Operands(Workload(SMALL, 7, batch=3), SETTING)),
         lambda: spmm_grad.build(Operands(Workload(SMALL, 7, batch=3), SETTING)),
+        lambda: spmv.build(Operands(Workload(matrices.Grid(5)), SETTING)),
         lambda: attention.build(Operands(Workload(SMALL, 7), SETTING)),
         lambda: attention.build(Operands(Workload(SMALL, 7, heads=3), SETTING), backward=True),
         lambda: linear.build(Operands(Workload("ffn_up_98", 3), SETTING)),
@@ -130,6 +148,16 @@ def test_peers_of_sparse_ops(op, workload):
 )
 def test_peers_of_other_cases(build):
     assert_every_peer_agrees(build())
+
+
+@pytest.mark.parametrize("kind", ["GCNConv", "SAGEConv", "GATConv"])
+@pytest.mark.parametrize(
+    ("matrix", "changing"), [(SMALL, False), (SMALL, True), ("molecules", True)], ids=str
+)
+def test_peers_of_training_steps(kind, matrix, changing, monkeypatch):
+    pytest.importorskip("torch_geometric")
+    monkeypatch.setattr(matrices, "molecules", partial(matrices.molecules, count=2))
+    assert_every_peer_agrees(steps.build(kind, matrix, changing, SETTING, compiled=False))
 
 
 def constant_case(ours, **peers):
@@ -278,7 +306,8 @@ def test_calls_to_repay_the_plan():
 def test_every_target_names_some_case(target):
     anything = replace(target, baseline=targets.FLOOR)
     results = [
-        microseconds(name, 1) for name in ops.CASES | ops.CPU_CASES | ops.GPU_CASES | threads.CASES
+        microseconds(name, 1)
+        for name in ops.CASES | steps.CASES | ops.CPU_CASES | ops.GPU_CASES | threads.CASES
     ]
     assert targets.judge(anything, results)
 

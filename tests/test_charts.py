@@ -6,11 +6,17 @@ from benchmarks import charts, report, targets
 from benchmarks.case import DENSE
 from benchmarks.measure import Result
 
+PREFIXES = {
+    "spmm on denser graphs": "denser/spmm",
+    "steps, fixed": "step/fixed",
+    "steps, changing": "step/changing",
+}
+
 
 @pytest.fixture
 def run():
     results = [
-        Result(f"{op}/case", 1e-3, {"peer": (2 + index) * 1e-3}, floor=1e-4)
+        Result(f"{PREFIXES.get(op, op)}/case", 1e-3, {"peer": (2 + index) * 1e-3}, floor=1e-4)
         for index, op in enumerate(charts.LABELS)
     ] + [
         Result(f"density/{op}/{density}", density, {"peer": 0.3, DENSE: 0.2}, 1e-4, None, density)

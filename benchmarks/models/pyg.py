@@ -14,10 +14,12 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 import torch_geometric
 from torch import Tensor, nn
 
+from benchmarks import matrices
 from benchmarks.case import Contender
 from benchmarks.measure import MismatchError
 from benchmarks.memory import is_measurable, peak_during
@@ -26,7 +28,6 @@ from torchcsr.integrations import pyg
 
 WIDTH, HEADS, EDGE_DIM = 128, 4, 16
 NODES, EDGES = 20_000, 340_000
-MOLECULES, ATOMS, RINGS = 256, 26, 3
 # Of the norm. Among millions of ReLUs, rounding flips a few, which changes single gradients.
 TOLERANCE = 1e-3
 # A contender whose steps have taken this long is not timed again.
@@ -39,13 +40,8 @@ def random_graph(scale: float) -> tuple[int, Tensor]:
 
 
 def molecule_batch(scale: float) -> tuple[int, Tensor]:
-    """Chains with a few rings of six, and each bond in both directions."""
-    count = max(1, round(MOLECULES * scale))
-    chain = torch.arange(ATOMS - 1).expand(count, -1)
-    rings = torch.randint(ATOMS - 5, (count, RINGS))
-    bonds = torch.stack([torch.cat([chain, rings], 1), torch.cat([chain + 1, rings + 5], 1)])
-    bonds = bonds + ATOMS * torch.arange(count).unsqueeze(1)
-    return count * ATOMS, torch.stack([bonds, bonds.flip(0)], 3).flatten(1)
+    batch = matrices.molecules(seed=0, count=max(1, round(matrices.MOLECULES * scale)))
+    return batch.shape[0], torch.from_numpy(np.stack(batch.nonzero())).long()
 
 
 @dataclass(frozen=True)

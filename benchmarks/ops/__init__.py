@@ -17,6 +17,7 @@ from benchmarks.ops import (
     spgemm,
     spmm,
     spmm_grad,
+    spmv,
     structure,
     topk_matmul,
     transpose,
@@ -26,6 +27,7 @@ from benchmarks.ops import (
 _MODULES = (
     spmm,
     spmm_grad,
+    spmv,
     sddmm,
     softmax,
     transpose,

@@ -159,6 +159,8 @@ def long_window(setting: Setting, entries: int) -> Case:
 
 SWEEP = (
     Workload("pubmed", 8, heads=8),
+    Workload("pubmed", 64, heads=4),
+    Workload("github", 64, heads=2),
     Workload("condmat", 32, heads=4),
     Workload("cora", 16),
     Workload("window", 64, heads=4, dtype=torch.bfloat16),

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +11,18 @@ from torch import Tensor
 
 import torchcsr as tc
 from benchmarks.case import DENSE, Case, Contender, Peers, with_index_types
-from benchmarks.workloads import DENSITIES, HALF_GRAPHS, LARGE, MAIN, SWEEP, TILED, Operands, cases
+from benchmarks.workloads import (
+    DENSER_GRAPHS,
+    DENSITIES,
+    GENERATED_GRAPHS,
+    HALF_GRAPHS,
+    LARGE,
+    MAIN,
+    SWEEP,
+    TILED,
+    Operands,
+    cases,
+)
 
 
 class Product(NamedTuple):
@@ -76,20 +86,17 @@ def build(operands: Operands) -> Case:
         product = make()
         return Contender(functools.partial(product.multiply, product.a, product.x))
 
-    def csr_vector(index_type: torch.dtype) -> Contender:
-        return Contender(functools.partial(operator.matmul, operands.csr(index_type), x.flatten()))
-
     peers: Peers = {
         name: functools.partial(forward, make) for name, make in products(operands, x).items()
     }
-    if operands.flat(x).shape[1] == 1:
-        peers |= with_index_types("csr @ vector", csr_vector)
     return operands.product(Contender(lambda: a @ x, lambda out: (operands.flat(out),)), peers)
 
 
 CASES = (
     cases("spmm", build, MAIN)
-    | cases("sweep/spmm", build, SWEEP)
+    | cases("denser/spmm", build, DENSER_GRAPHS)
+    | cases("generated/spmm", build, GENERATED_GRAPHS)
+    | cases("sweep/spmm", build, (w for w in SWEEP if w.width != 1))  # spmv has those.
     | cases("density/spmm", build, DENSITIES)
 )
 GPU_CASES = cases("spmm", build, (LARGE, *HALF_GRAPHS)) | cases("tiles/spmm", build, TILED)
