@@ -151,7 +151,7 @@ def test_export_refuses_a_sparse_result():
 
 
 def test_a_captured_parameter_gets_its_gradient_through_torch_func():
-    a, x = nn.Parameter(sparse()), torch.randn(3, 4)
+    a, x = nn.Parameter(sparse().double()), torch.randn(3, 4).double()
     values = a.values().detach().requires_grad_()
     for matrix in (a, reference.dense(PATTERN, values)):
         slopes = func.vmap(func.grad(lambda x, matrix=matrix: (2 * matrix @ x).sin().sum()))(x)
