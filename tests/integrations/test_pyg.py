@@ -47,7 +47,7 @@ from tests.support.pyg_twins import (
     twins,
 )
 from torchcsr.integrations import pyg
-from torchcsr.integrations.pyg import gin
+from torchcsr.integrations.pyg import gin, layers
 
 VECTOR_MESSAGES = [*GIN, "ResGatedGraphConv"]
 ACTIVATIONS = [nn.ReLU(), nn.LeakyReLU(0.3), nn.Tanh(), nn.SiLU(), nn.Identity()]
@@ -610,3 +610,20 @@ def test_bad_features():
         twins("SAGEConv")[0](x, edges, (NODES, TARGETS))
     with pytest.raises(TypeError, match="x must be a tensor or a pair of tensors, got ndarray"):
         twins("SAGEConv")[0](x.detach().numpy(), edges)
+
+
+@pytest.mark.parametrize("options", [{}, {"aggr": "sum", "bias": False}], ids=str)
+def test_sage_gathers_the_narrower_rows_unless_its_linear_is_hooked(options, monkeypatch):
+    widths, spmm = [], layers.ops.spmm
+
+    def watched(pattern, values, x, reduce):
+        widths.append(x.shape[-1])
+        return spmm(pattern, values, x, reduce)
+
+    monkeypatch.setattr(layers.ops, "spmm", watched)
+    ours, theirs = twins("SAGEConv", 20, **options)
+    assert_matches(ours, theirs, randn(NODES, 20), random_edges())
+    for layer in ours, theirs:
+        layer.lin_l.register_forward_hook(lambda module, args, out: out.tanh())
+    assert_matches(ours, theirs, randn(NODES, 20), random_edges())
+    assert widths == [ours.out_channels, 20]

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex, utils
 from torch_geometric import nn as stock
 
+from torchcsr.integrations.pyg import stock_code
 from torchcsr.integrations.pyg.features import Attended, Features, dense, pair
 from torchcsr.integrations.pyg.graph import (
     Edges,
@@ -138,10 +139,27 @@ class SAGEConv(FusedLayer, stock.SAGEConv):
         if projects:
             messages = self.lin(sources).relu()
         ones = torch.ones(pattern.nnz, dtype=messages.dtype, device=messages.device)
-        out = self.lin_l(ops.spmm(pattern, ones, messages, self._reduction()))
+        if targets is messages and self._can_narrow_first(messages):
+            out = ops.spmm(pattern, ones, F.linear(messages, self.lin_l.weight), self._reduction())
+            out = out if self.lin_l.bias is None else out + self.lin_l.bias
+        else:
+            out = self.lin_l(ops.spmm(pattern, ones, messages, self._reduction()))
         if self.root_weight and targets is not None:
             out = out + self.lin_r(targets)
         return F.normalize(out, dim=-1) if self.normalize else out
+
+    def _can_narrow_first(self, x: Tensor) -> bool:
+        """Whether `lin_l` may go before the reduction, which then gathers narrower rows."""
+        return (
+            self.out_channels < x.shape[-1]
+            and self._reduction() in ("sum", "mean")
+            # Otherwise a NaN in a node that sends nothing would newly reach the gradients.
+            and self.root_weight
+            # In 16 bits, rounding in another order would show.
+            and x.dtype in (torch.float32, torch.float64)
+            and not torch.is_autocast_enabled(x.device.type)
+            and stock_code.is_linear(self.lin_l)
+        )
 
 
 class GATConv(FusedLayer, stock.GATConv):
