@@ -63,7 +63,7 @@ std::vector<Problem> problems() {
       {"uneven rows", scattered({0, 1, 2, 3, 0, 7, 8, 9, 15, 16, 17, 33, 70, 5}, 23), every_strip},
       {"a triangle", where(19, 21, [](int i, int j) { return j < i && !one_in(8); }), every_strip},
       {"long rows and columns", scattered({4096, 0, 3, 4097, 9001}, 3), {1, 5}},
-      {"a wide row in pieces", scattered({2, 4097}, 3), {32}},
+      {"a wide row in pieces", scattered({2, 4097}, 300), {32}},
       {"a long sorted row", where(3, 4500, [](int i, int) { return i == 1 || one_in(9); }), {2}},
       {"a full block", where(35, 70, [](int, int) { return true; }), {7, 40}},
       {"pruned weights", where(50, 600, [](int, int) { return one_in(5); }), {35}},

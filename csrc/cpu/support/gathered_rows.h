@@ -191,8 +191,11 @@ TORCHCSR_INLINE void dot_entries(Element<V>* dots, int64_t count, const T* a, in
     for (int i = 0; i < kDotsAtOnce; ++i) {
       a_rows[i] = a + rows[entry(i)] * a_stride;
       b_rows[i] = b.row(entry(i));
-      b.prefetch_from_memory(entry(i), 0, prefetch_bytes);
-      if (b.reach() == Reach::SharedCache) b.prefetch_from_cache(entry(i), 0, prefetch_bytes);
+    }
+    if (b.reach() == Reach::Memory) {
+      for (int i = 0; i < kDotsAtOnce; ++i) b.prefetch_from_memory(entry(i), 0, prefetch_bytes);
+    } else if (b.reach() == Reach::SharedCache) {
+      for (int i = 0; i < kDotsAtOnce; ++i) b.prefetch_from_cache(entry(i), 0, prefetch_bytes);
     }
     const auto terms = [&](int i, int64_t k) __attribute__((always_inline)) {
       return filter(load<V>(a_rows[i] + k) * load<V>(b_rows[i] + k), entry(i), k);
