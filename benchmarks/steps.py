@@ -156,9 +156,10 @@ def _contender(
 
     # The parameters count as one, since some of their gradients are only rounding.
     contender = Contender(step, lambda r: (r[0], torch.cat([g.flatten() for g in r[1:]])), threads)
-    # A whole round fills the caches and compiles. The step that is compared then starts afresh.
+    # A whole round fills the caches and compiles, which a layer with a cache does twice. The step
+    # that is compared then starts afresh.
     model.load_state_dict(state)
-    for _ in task.graphs:
+    for _ in range(max(len(task.graphs), 2)):
         time_once(contender, task.x.device)
     model.load_state_dict(state)
     return contender
