@@ -326,12 +326,17 @@ def describe_shared_indices() -> list[tuple[str, str]]:
     return [(first.name, source.name) for first, source in _index_sources()]
 
 
+def is_inside_compiler() -> bool:
+    """Whether dynamo or its back end is at work. `is_compiling` misses parts of the second."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def guard_shared_indices(pattern_class: type[Any]) -> None:
     """Has the graph that dynamo is tracing check that index tensors which are one stay one.
 
     Dynamo checks that itself only if both are reached from arguments, or both from globals.
     """
-    if torch._guards.CompileContext.try_get() is None or torch.compiler.is_exporting():
+    if not is_inside_compiler() or torch.compiler.is_exporting():
         return
     frame = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
     if frame is None or hasattr(frame.output, "_torchcsr_guards_indices"):

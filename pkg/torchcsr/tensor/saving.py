@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchcsr._core import checks
-from torchcsr._core.torch_internals import as_plain_tensors
+from torchcsr._core.torch_internals import as_plain_tensors, is_inside_compiler, is_plain_fake
 from torchcsr.pattern import Pattern
 from torchcsr.tensor.sparse_tensor import SparseCSRTensor, from_pattern
 from torchcsr.tensor.table import implements, unsupported
@@ -50,6 +50,9 @@ torch.serialization.add_safe_globals([_load_tensor])
 
 @implements(Tensor.__reduce_ex__)
 def reduce_ex(a: SparseCSRTensor, protocol: int) -> tuple[Any, ...]:
+    # The compiler of torch 2.11 never asks for this hash, and pickles its inputs for a cache's key.
+    if is_plain_fake(a._data) and is_inside_compiler():
+        return str, (a._stable_hash_for_caching(),)
     fields = (a._pattern, a._data.detach(), a.requires_grad, _user_attributes(a))
     return _load_tensor, (_SAVED_VERSION, *fields)
 

@@ -80,6 +80,8 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name.endswith("_") and (packet in _FILLS or is_pointwise(name[:-1])):
         _on_values(func, args, kwargs)
         return a
+    if packet is aten.native_channel_shuffle:  # In torch 2.11 its composite crashes on 0 groups.
+        raise unsupported(name, _HIDDEN, UnknownOperator)
     # Inference mode delivers composite operators whole.
     result = func.decompose(*args, **kwargs)
     if result is NotImplemented:
