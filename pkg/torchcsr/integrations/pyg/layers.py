@@ -139,7 +139,7 @@ class SAGEConv(FusedLayer, stock.SAGEConv):
         if projects:
             messages = self.lin(sources).relu()
         ones = torch.ones(pattern.nnz, dtype=messages.dtype, device=messages.device)
-        if targets is messages and self._can_narrow_first(messages):
+        if self._can_narrow_first(messages, targets):
             out = ops.spmm(pattern, ones, F.linear(messages, self.lin_l.weight), self._reduction())
             out = out if self.lin_l.bias is None else out + self.lin_l.bias
         else:
@@ -148,12 +148,13 @@ class SAGEConv(FusedLayer, stock.SAGEConv):
             out = out + self.lin_r(targets)
         return F.normalize(out, dim=-1) if self.normalize else out
 
-    def _can_narrow_first(self, x: Tensor) -> bool:
+    def _can_narrow_first(self, x: Tensor, targets: Tensor | None) -> bool:
         """Whether `lin_l` may go before the reduction, which then gathers narrower rows."""
         return (
             self.out_channels < x.shape[-1]
             and self._reduction() in ("sum", "mean")
-            # Otherwise a NaN in a node that sends nothing would newly reach the gradients.
+            # Without these two, a NaN in a node that sends nothing would newly reach the gradients.
+            and x is targets
             and self.root_weight
             # In 16 bits, rounding in another order would show.
             and x.dtype in (torch.float32, torch.float64)
